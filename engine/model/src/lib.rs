@@ -1,1 +1,18 @@
-//! Kiln.
+//! The part of the engine that every back end shares.
+//!
+//! A model family turns a GGUF into a [`Plan`]. A back end is an [`Executor`] of plans, and an [`Engine`] around it
+//! checks and splits batches. The [`reference`] executor defines what is right, and [`check`] holds any back end
+//! against it on [`seeded`] models.
+
+pub mod check;
+mod engine;
+mod family;
+pub mod plan;
+pub mod reference;
+pub mod seeded;
+mod top;
+
+pub use engine::{Capacity, Chunk, Engine, Executor, Rows};
+pub use family::Family;
+pub use plan::Plan;
+pub use top::select_top;

@@ -1,0 +1,82 @@
+//! The library's side: a [`Backend`] behind the C table. No panic crosses it.
+
+use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::raw::{self, Sink};
+use crate::{ABI_VERSION, Backend, Batch, Error, ErrorKind, Gpu, Options, Output, Result, Source};
+
+pub use crate::raw::Table;
+
+/// A back end that a library can export.
+pub trait Open: Backend + Sized {
+    fn open(options: &Options) -> Result<Self>;
+}
+
+/// Defines the library's one symbol, for a type that implements [`Open`].
+#[macro_export]
+macro_rules! export {
+    ($backend:ty) => {
+        #[unsafe(export_name = "kiln_variant")]
+        pub static KILN_VARIANT: $crate::guest::Table = $crate::guest::table::<$backend>();
+    };
+}
+
+pub const fn table<B: Open>() -> Table {
+    Table { abi_version: ABI_VERSION, open: open::<B>, forward: forward::<B>, kernels: kernels::<B>, close: close::<B> }
+}
+
+// SAFETY, for all below: `host` keeps each argument alive for the call, and passes only sessions that `open` made.
+
+unsafe extern "C" fn open<B: Open>(raw: &raw::Options, session: &mut *mut c_void, error: Sink) -> u32 {
+    let options = unsafe {
+        Options {
+            model: raw.model_path.path().map_or(Source::Memory(raw.model_bytes.get()), Source::File),
+            context: raw.context,
+            sequences: raw.sequences,
+            threads: raw.threads,
+            gpu: raw.driver_path.path().map(|driver| Gpu { driver, ordinal: raw.ordinal }),
+        }
+    };
+    guarded(error, || {
+        *session = Box::into_raw(Box::new(B::open(&options)?)).cast();
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn forward<B: Open>(
+    session: *mut c_void,
+    raw: &raw::Batch,
+    out: &mut raw::Output,
+    error: Sink,
+) -> u32 {
+    let backend = unsafe { &mut *session.cast::<B>() };
+    let batch = unsafe { Batch { tokens: raw.tokens.get(), spans: raw.spans.get(), top: raw.top } };
+    guarded(error, || {
+        match backend.forward(&batch)? {
+            Output::Logits(logits) => out.logits = logits.into(),
+            Output::Top(top) => out.top = top.into(),
+        }
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn kernels<B: Open>(session: *mut c_void, lines: Sink) {
+    for kernel in unsafe { &*session.cast::<B>() }.kernels() {
+        unsafe { lines.write(&format!("{} {} {}\n", kernel.module, kernel.name, kernel.launches)) };
+    }
+}
+
+unsafe extern "C" fn close<B: Open>(session: *mut c_void) {
+    drop(unsafe { Box::from_raw(session.cast::<B>()) });
+}
+
+fn guarded(sink: Sink, work: impl FnOnce() -> Result<()>) -> u32 {
+    let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(Error::new(ErrorKind::Fault, format_args!("the engine panicked: {}", text.unwrap_or_default())))
+    });
+    let Err(error) = outcome else { return 0 };
+    unsafe { sink.write(&error.message) };
+    error.kind as u32
+}

@@ -1,0 +1,93 @@
+//! Metadata values, and their conversion to the types that callers ask for.
+
+/// A metadata value. Integers of every width are one case, and so are floats.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value {
+    Integer(i64),
+    Float(f32),
+    Bool(bool),
+    Text(String),
+    Integers(Vec<i64>),
+    Floats(Vec<f32>),
+    Strings(Strings),
+    /// Arrays of arrays, which the format allows and no model needs.
+    Nested,
+}
+
+/// Byte strings in one buffer: a vocabulary has hundreds of thousands, and some are not UTF-8.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Strings {
+    bytes: Vec<u8>,
+    ends: Vec<u32>,
+}
+
+impl Strings {
+    pub fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ends.is_empty()
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        (0..self.len()).map(|index| &self[index])
+    }
+
+    /// Adds a string of `length` zeros, for the caller to fill.
+    pub(crate) fn grow(&mut self, length: usize) -> &mut [u8] {
+        let start = self.bytes.len();
+        self.bytes.resize(start + length, 0);
+        self.ends.push(self.bytes.len() as u32);
+        &mut self.bytes[start..]
+    }
+}
+
+impl std::ops::Index<usize> for Strings {
+    type Output = [u8];
+
+    fn index(&self, index: usize) -> &[u8] {
+        let start = index.checked_sub(1).map_or(0, |previous| self.ends[previous]);
+        &self.bytes[start as usize..self.ends[index] as usize]
+    }
+}
+
+impl<S: AsRef<[u8]>> FromIterator<S> for Strings {
+    fn from_iter<I: IntoIterator<Item = S>>(items: I) -> Self {
+        let mut strings = Self::default();
+        for item in items {
+            strings.grow(item.as_ref().len()).copy_from_slice(item.as_ref());
+        }
+        strings
+    }
+}
+
+/// A type that [`Gguf::get`](crate::Gguf::get) can return.
+pub trait FromValue<'a>: Sized {
+    const EXPECTED: &'static str;
+
+    fn from_value(value: &'a Value) -> Option<Self>;
+}
+
+macro_rules! conversions {
+    ($($type:ty, $expected:literal, $pattern:pat => $result:expr;)*) => {$(
+        impl<'a> FromValue<'a> for $type {
+            const EXPECTED: &'static str = $expected;
+
+            fn from_value(value: &'a Value) -> Option<Self> {
+                let $pattern = value else { return None };
+                $result
+            }
+        }
+    )*};
+}
+
+conversions! {
+    u32, "a whole number below 2^32", Value::Integer(number) => (*number).try_into().ok();
+    f32, "a finite decimal number", Value::Float(number) => number.is_finite().then_some(*number);
+    bool, "true or false", Value::Bool(flag) => Some(*flag);
+    &'a str, "text", Value::Text(text) => Some(text);
+    &'a [i64], "a list of whole numbers", Value::Integers(numbers) => Some(numbers);
+    &'a [f32], "a list of decimal numbers", Value::Floats(numbers) => Some(numbers);
+    &'a Strings, "a list of strings", Value::Strings(strings) => Some(strings);
+}

@@ -1,0 +1,120 @@
+//! Holds a back end against the reference on a seeded model. The smoke suite and the self-test are lists of these.
+
+use kiln_abi::guest::Open;
+use kiln_abi::{Backend, Batch, Candidate, Gpu, Options, Output, Result, Source, Span};
+use kiln_gguf::Format;
+
+use crate::reference::Reference;
+use crate::seeded::Recipe;
+use crate::{Engine, Family, select_top};
+
+/// Limits on a row's error: Σ(logit − reference)² / Σreference².
+pub const HALF_TOLERANCE: f64 = 2e-5;
+pub const INT8_TOLERANCE: f64 = 1e-2;
+
+/// Prompts for some sequences in one batch, then single tokens for all of them.
+#[derive(Clone, Debug)]
+pub struct Case {
+    pub recipe: Recipe,
+    /// The length of each sequence's prompt.
+    pub prompts: Vec<u32>,
+    /// How many of each prompt's last tokens are compared.
+    pub outputs: u32,
+    pub decode_steps: u32,
+    /// How many candidates the last step is repeated for, which must be the best of its logits.
+    pub top: u32,
+}
+
+/// How a back end fared.
+#[derive(Clone, Copy, Debug)]
+pub struct Verdict {
+    /// The worst row's; infinite where a logit is not finite or the candidates are wrong.
+    pub error: f64,
+    pub tolerance: f64,
+}
+
+impl Verdict {
+    pub fn passed(self) -> bool {
+        self.error <= self.tolerance
+    }
+}
+
+impl Case {
+    pub fn new(recipe: Recipe) -> Self {
+        Self { recipe, prompts: vec![11], outputs: 11, decode_steps: 2, top: 5 }
+    }
+
+    /// Options for the model that [`Recipe::generate`] gave, with no more room than the case needs.
+    pub fn options<'a>(&self, model: &'a [u8], gpu: Option<Gpu<'a>>) -> Options<'a> {
+        let context = self.prompts.iter().max().unwrap_or(&0) + self.decode_steps;
+        Options { model: Source::Memory(model), context, sequences: self.prompts.len() as u32, threads: 0, gpu }
+    }
+
+    /// Runs the case on a back end that was opened with `options`, and on the reference.
+    pub fn run(&self, backend: &mut impl Backend, options: &Options) -> Result<Verdict> {
+        let mut reference = Engine::<Reference>::open(options)?;
+        let mut rng = fastrand::Rng::with_seed(self.recipe.seed);
+        let mut errors = Vec::new();
+        for step in 0..=self.decode_steps {
+            let spans = self.spans(step);
+            let count = spans.iter().map(|span| span.length).sum();
+            let tokens: Vec<_> = (0..count).map(|_| rng.u32(..self.recipe.vocabulary as u32)).collect();
+            let batch = Batch { tokens: &tokens, spans: &spans, top: 0 };
+            let (found, expected) = (logits(backend, &batch)?, logits(&mut reference, &batch)?);
+            errors.extend(self.rows(&found).zip(self.rows(&expected)).map(|(found, expected)| error(found, expected)));
+            if found.len() != expected.len()
+                || (step == self.decode_steps && !self.top_agrees(backend, &batch, &found)?)
+            {
+                errors.push(f64::INFINITY);
+            }
+        }
+        Ok(Verdict { error: self.worst(errors), tolerance: self.tolerance(options.gpu.is_some()) })
+    }
+
+    fn spans(&self, step: u32) -> Vec<Span> {
+        let span = |(sequence, &prompt): (u32, &u32)| match step {
+            0 => Span { sequence, position: 0, length: prompt, outputs: self.outputs.min(prompt) },
+            _ => Span { sequence, position: prompt + step - 1, length: 1, outputs: 1 },
+        };
+        (0..).zip(&self.prompts).map(span).collect()
+    }
+
+    fn rows<'a>(&self, logits: &'a [f32]) -> impl Iterator<Item = &'a [f32]> {
+        logits.chunks(self.recipe.vocabulary)
+    }
+
+    /// Back ends are deterministic, so the same batch again must give exactly the best of the same logits.
+    fn top_agrees(&self, backend: &mut impl Backend, batch: &Batch, logits: &[f32]) -> Result<bool> {
+        let Output::Top(found) = backend.forward(&Batch { top: self.top, ..*batch })? else { return Ok(false) };
+        let best = |row: &[f32]| {
+            select_top((0..).zip(row).map(|(token, &logit)| Candidate { token, logit }), self.top as usize)
+        };
+        Ok(self.rows(logits).flat_map(best).eq(found.iter().copied()))
+    }
+
+    /// Rounding can flip a close choice of experts, so a mixture is forgiven one finite row in ten.
+    fn worst(&self, mut errors: Vec<f64>) -> f64 {
+        errors.sort_by(|a, b| b.total_cmp(a));
+        let may_flip = self.recipe.family == Family::Qwen3Moe && errors[0].is_finite();
+        errors[if may_flip { errors.len() / 10 } else { 0 }]
+    }
+
+    /// GPUs multiply in f16. CPUs round the activations of quantised matrices to 8 bits.
+    fn tolerance(&self, on_gpu: bool) -> f64 {
+        let formats = [self.recipe.format, self.recipe.wide_format, self.recipe.up_format];
+        if on_gpu || formats.map(Format::block_values) == [1; 3] { HALF_TOLERANCE } else { INT8_TOLERANCE }
+    }
+}
+
+fn logits(backend: &mut impl Backend, batch: &Batch) -> Result<Vec<f32>> {
+    Ok(match backend.forward(batch)? {
+        Output::Logits(logits) => logits.to_vec(),
+        Output::Top(_) => Vec::new(),
+    })
+}
+
+fn error(found: &[f32], expected: &[f32]) -> f64 {
+    let wrong: f64 = found.iter().zip(expected).map(|(&a, &b)| f64::from(a - b).powi(2)).sum();
+    let error = wrong / expected.iter().map(|&b| f64::from(b).powi(2)).sum::<f64>();
+    if error.is_nan() { f64::INFINITY } else { error }
+}
