@@ -1,0 +1,81 @@
+//! Renders a Jinja chat template in the environment that Hugging Face's `transformers` gives it.
+
+use std::fmt::Write;
+
+use anyhow::{Result, anyhow};
+use minijinja::value::{Kwargs, Value};
+use minijinja::{Environment, Error, ErrorKind, context};
+use serde::{Deserialize, Serialize};
+
+/// The most instructions that one rendering may take, so that a broken template cannot hang.
+const FUEL: u64 = 50_000_000;
+const NAME: &str = "template";
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    System,
+    User,
+    Assistant,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Message {
+    pub role: Role,
+    pub content: String,
+}
+
+impl Message {
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        Self { role, content: content.into() }
+    }
+}
+
+pub struct Template(Environment<'static>);
+
+impl Template {
+    /// `bos` and `eos` are the spellings of the tokens that begin and end a sequence.
+    pub fn new(source: &str, bos: &str, eos: &str) -> Result<Self> {
+        let mut environment = Environment::new();
+        environment.set_trim_blocks(true);
+        environment.set_lstrip_blocks(true);
+        environment.set_fuel(Some(FUEL));
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_global("bos_token", bos);
+        environment.add_global("eos_token", eos);
+        environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
+        environment.add_function("strftime_now", strftime_now);
+        environment.add_filter("tojson", |value: Value, _: Kwargs| serde_json::to_string(&value).map_err(invalid));
+        environment.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
+
+        // Jinja2 reads any line ending as "\n". `generation` blocks only mark text for training.
+        let source = source.replace("\r\n", "\n");
+        let source = ["{% ", "{%- "].iter().fold(source, |source, open| {
+            let source = source.replace(&format!("{open}generation "), &format!("{open}if true "));
+            source.replace(&format!("{open}endgeneration "), &format!("{open}endif "))
+        });
+        environment.add_template_owned(NAME, source).map_err(explain)?;
+        Ok(Self(environment))
+    }
+
+    /// The conversation, followed by the opening of the assistant's next turn.
+    pub fn render(&self, messages: &[Message]) -> Result<String> {
+        let variables = context! { messages, add_generation_prompt => true };
+        self.0.get_template(NAME)?.render(variables).map_err(explain)
+    }
+}
+
+fn strftime_now(format: &str) -> Result<String, Error> {
+    let mut text = String::new();
+    write!(text, "{}", chrono::Local::now().format(format)).map_err(|_| invalid(format!("bad format {format:?}")))?;
+    Ok(text)
+}
+
+fn invalid(detail: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, detail.to_string())
+}
+
+fn explain(error: Error) -> anyhow::Error {
+    let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
+    anyhow!("the model's chat template fails at its line {}: {cause}", error.line().unwrap_or(1))
+}
