@@ -1,0 +1,201 @@
+//! Matrices times many inputs, on all threads: one stage encodes the inputs, and one multiplies a strip a task.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use kiln_abi::KernelUse;
+use kiln_gguf::Format;
+use kiln_model::plan::Matrix;
+
+use crate::kernels::{Dots, Floats, LANES, Words, elementwise};
+use crate::weights::{Loaded, Weights, strip_count};
+use crate::{Threads, first_of};
+
+/// Consecutive inputs that go through the same matrix of a stack.
+#[derive(Clone, Debug)]
+pub struct Route {
+    pub matrix: usize,
+    pub inputs: Range<usize>,
+}
+
+impl Route {
+    /// For a matrix that is no stack.
+    pub fn direct(inputs: usize) -> [Self; 1] {
+        [Self { matrix: 0, inputs: 0..inputs }]
+    }
+}
+
+/// Writes the input of the given index, as whole vectors.
+pub type Input<'a> = &'a (dyn Fn(usize, &mut [Floats]) + Sync);
+
+/// A matrix's outputs, in the order in which tasks make them: by route, then by strip, then by input.
+#[derive(Default)]
+pub struct Outputs {
+    vectors: Vec<Floats>,
+    strips: usize,
+    /// For each input, its first vector and the distance to its next.
+    places: Vec<(usize, usize)>,
+}
+
+impl Outputs {
+    /// The output for one input, with zeros after its end.
+    pub fn row(&self, input: usize) -> impl Iterator<Item = Floats> {
+        let (first, stride) = self.places[input];
+        (0..self.strips).map(move |strip| self.vectors[first + strip * stride])
+    }
+
+    pub fn copy_row(&self, input: usize, row: &mut [Floats]) {
+        row.iter_mut().zip(self.row(input)).for_each(|(vector, output)| *vector = output);
+    }
+
+    /// Fills `values` with a part of one input's output, from value `start` on.
+    pub fn copy_part(&self, input: usize, mut start: usize, mut values: &mut [f32]) {
+        let (first, stride) = self.places[input];
+        while !values.is_empty() {
+            let lanes = &self.vectors[first + start / LANES * stride].lanes()[start % LANES..];
+            let piece = values.split_off_mut(..lanes.len().min(values.len())).expect("no longer than the rest");
+            piece.copy_from_slice(&lanes[..piece.len()]);
+            start += piece.len();
+        }
+    }
+
+    /// Makes room, and hands it out as one task for each strip of each route.
+    fn tasks<'a>(&'a mut self, matrix: &Matrix, routes: &'a [Route]) -> impl Iterator<Item = Task<'a>> + use<'a> {
+        let strips = strip_count(matrix);
+        self.strips = strips;
+        self.places.clear();
+        for Route { inputs, .. } in routes {
+            self.places.extend((0..inputs.len()).map(|offset| (inputs.start * strips + offset, inputs.len())));
+        }
+        let mut rest = first_of(&mut self.vectors, self.places.len() * strips);
+        routes.iter().flat_map(move |route| {
+            let outputs = rest.split_off_mut(..route.inputs.len() * strips).expect("there is room for every route");
+            outputs.chunks_mut(route.inputs.len()).enumerate().map(move |(strip, outputs)| Task {
+                route,
+                strip,
+                outputs,
+            })
+        })
+    }
+}
+
+struct Task<'a> {
+    route: &'a Route,
+    strip: usize,
+    outputs: &'a mut [Floats],
+}
+
+/// A matrix, and the inputs in its format's encoding.
+struct Operands<'a> {
+    weights: Loaded<'a>,
+    inputs: &'a [u32],
+}
+
+impl Operands<'_> {
+    fn multiply(&self, route: &Route, strip: usize, panel: &mut Vec<Words>, outputs: &mut [Floats]) {
+        let Loaded { matrix, kernel, .. } = self.weights;
+        let words = kernel.encoded_words(matrix.columns());
+        let inputs = &self.inputs[route.inputs.start * words..route.inputs.end * words];
+        kernel.multiply(self.weights.strip(route.matrix, strip), inputs, panel, outputs);
+        if let Some(bias) = &matrix.bias {
+            for output in outputs.as_chunks_mut::<1>().0 {
+                let lanes: &mut [f32] = cast_slice_mut(output);
+                lanes.iter_mut().zip(&bias[strip * LANES..]).for_each(|(value, bias)| *value += bias);
+            }
+        }
+    }
+}
+
+pub struct Multiplier {
+    pub threads: Threads,
+    weights: Weights,
+    encodings: HashMap<Format, Encoding>,
+}
+
+/// The latest inputs that were encoded for a format, and how many times that has happened.
+#[derive(Default)]
+struct Encoding {
+    words: Vec<u32>,
+    uses: u64,
+}
+
+impl Multiplier {
+    pub fn new(threads: Threads, weights: Weights) -> Self {
+        Self { threads, weights, encodings: HashMap::new() }
+    }
+
+    /// Multiplies the same inputs by each of `matrices`. The routes cover the inputs in order, and none is empty.
+    pub fn multiply<const N: usize>(
+        &mut self,
+        matrices: [&Matrix; N],
+        routes: &[Route],
+        input: Input,
+        outputs: [&mut Outputs; N],
+    ) {
+        let (operands, threads) = self.prepare(matrices, routes, input);
+        let tasks = operands.iter().zip(outputs).flat_map(|(operands, outputs)| {
+            outputs.tasks(operands.weights.matrix, routes).map(move |task| (operands, task))
+        });
+        threads.for_each(tasks, |(operands, task), scratch| {
+            operands.multiply(task.route, task.strip, &mut scratch.panel, task.outputs);
+        });
+    }
+
+    /// As [`Multiplier::multiply`], for `silu(gate(input)) * up(input)`.
+    pub fn multiply_gated(&mut self, matrices: [&Matrix; 2], routes: &[Route], input: Input, outputs: &mut Outputs) {
+        let ([gate, up], threads) = self.prepare(matrices, routes, input);
+        threads.for_each(outputs.tasks(gate.weights.matrix, routes), |task, scratch| {
+            let ups = first_of(&mut scratch.vectors, task.outputs.len());
+            gate.multiply(task.route, task.strip, &mut scratch.panel, task.outputs);
+            up.multiply(task.route, task.strip, &mut scratch.panel, ups);
+            elementwise::gate(task.outputs, ups);
+        });
+    }
+
+    /// Encodes the inputs once for each format among `matrices`.
+    fn prepare<'a, const N: usize>(
+        &'a mut self,
+        matrices: [&'a Matrix; N],
+        routes: &[Route],
+        input: Input,
+    ) -> ([Operands<'a>; N], &'a mut Threads) {
+        let count = routes.last().map_or(0, |route| route.inputs.end);
+        for (index, matrix) in matrices.iter().enumerate() {
+            if matrices[..index].iter().all(|earlier| earlier.format() != matrix.format()) {
+                self.encode(matrix, count, input);
+            }
+        }
+        let operands =
+            |matrix| Operands { weights: self.weights.get(matrix), inputs: &self.encodings[&matrix.format()].words };
+        (matrices.map(operands), &mut self.threads)
+    }
+
+    fn encode(&mut self, matrix: &Matrix, count: usize, input: Input) {
+        let (kernel, columns) = (self.weights.dots.product(matrix.format()), matrix.columns());
+        let encoding = self.encodings.entry(matrix.format()).or_default();
+        encoding.uses += 1;
+        let words = kernel.encoded_words(columns);
+        let rows = first_of(&mut encoding.words, count * words).chunks_mut(words).enumerate();
+        self.threads.for_each(rows, |(index, encoded), scratch| {
+            let row = first_of(&mut scratch.vectors, columns.div_ceil(LANES));
+            input(*index, row);
+            kernel.encode(&cast_slice(row)[..columns], encoded);
+        });
+    }
+
+    /// The product of each format, on each side of the choice of [`Dots`] if it is quantised.
+    pub fn kernels(&self) -> Vec<KernelUse> {
+        let mut kernels = Vec::new();
+        for &format in Format::ALL {
+            let uses = self.encodings.get(&format).map_or(0, |encoding| encoding.uses);
+            let mut list = |module, launches| kernels.push(KernelUse { module, name: format.to_string(), launches });
+            if format.block_values() == 1 {
+                list("float".into(), uses);
+            } else {
+                Dots::ALL.iter().for_each(|&dots| list(dots.name(), if dots == self.weights.dots { uses } else { 0 }));
+            }
+        }
+        kernels
+    }
+}

@@ -1,0 +1,82 @@
+//! The model's matrices, read from the file straight into strips.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use anyhow::Result;
+use kiln_gguf::Gguf;
+use kiln_model::Plan;
+use kiln_model::plan::Matrix;
+
+use crate::Threads;
+use crate::kernels::{Bytes, Dots, LANES, Product};
+use crate::pages::Pages;
+
+/// The rows that one read fetches: few enough to stay in the cache until they are interleaved.
+const ROWS_A_READ: usize = 2 * LANES;
+
+pub struct Weights {
+    pub dots: Dots,
+    strips: Pages<Bytes>,
+    /// Where each matrix's strips are, by its name.
+    places: HashMap<String, Range<usize>>,
+}
+
+/// A matrix with its strips and their kernel.
+#[derive(Clone, Copy)]
+pub struct Loaded<'a> {
+    pub matrix: &'a Matrix,
+    pub kernel: &'static dyn Product,
+    strips: &'a [Bytes],
+}
+
+/// The strips of each matrix in a stack. The last is filled up with rows of zeros.
+pub fn strip_count(matrix: &Matrix) -> usize {
+    matrix.rows().div_ceil(LANES)
+}
+
+impl Weights {
+    /// Loads all but the embedding, of which each token reads its one row from the file.
+    pub fn load(gguf: &Gguf, plan: &Plan, dots: Dots, threads: &mut Threads) -> Result<Self> {
+        let length = |matrix: &Matrix| strip_count(matrix) * matrix.tensor.row_bytes();
+        let (mut places, mut total) = (HashMap::new(), 0);
+        let matrices: Vec<_> = plan.matrices().skip(1).collect();
+        for matrix in &matrices {
+            let end = total + matrix.stack() * length(matrix);
+            places.insert(matrix.tensor.name.clone(), total..end);
+            total = end;
+        }
+
+        let mut strips = Pages::new(total, "the model's weights")?.huge();
+        let mut rest = &mut strips[..];
+        let stacked = matrices.into_iter().flat_map(|matrix| (0..matrix.stack()).map(move |index| (matrix, index)));
+        let reads = stacked.flat_map(|(matrix, index)| {
+            let strips = rest.split_off_mut(..length(matrix)).expect("there is room for every matrix");
+            let pieces = strips.chunks_mut(ROWS_A_READ / LANES * matrix.tensor.row_bytes());
+            (0..).step_by(ROWS_A_READ).zip(pieces).map(move |(row, piece)| (matrix, index, row, piece))
+        });
+        threads.try_for_each(reads, |&mut (matrix, index, row, ref mut strips), scratch| {
+            let row_bytes = matrix.tensor.row_bytes();
+            scratch.bytes.resize(ROWS_A_READ.min(matrix.rows() - row) * row_bytes, 0);
+            gguf.read_rows(&matrix.tensor, index * matrix.rows() + row, &mut scratch.bytes)?;
+            for (rows, strip) in scratch.bytes.chunks(LANES * row_bytes).zip(strips.chunks_mut(row_bytes)) {
+                dots.product(matrix.format()).interleave(rows, strip);
+            }
+            Ok(())
+        })?;
+        Ok(Self { dots, strips, places })
+    }
+
+    pub fn get<'a>(&'a self, matrix: &'a Matrix) -> Loaded<'a> {
+        let strips = &self.strips[self.places[&matrix.tensor.name].clone()];
+        Loaded { matrix, kernel: self.dots.product(matrix.format()), strips }
+    }
+}
+
+impl Loaded<'_> {
+    /// Strip `strip` of matrix `index` of the stack.
+    pub fn strip(&self, index: usize, strip: usize) -> &[Bytes] {
+        let length = self.matrix.tensor.row_bytes();
+        &self.strips[(index * strip_count(self.matrix) + strip) * length..][..length]
+    }
+}

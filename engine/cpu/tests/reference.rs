@@ -1,0 +1,80 @@
+//! The back end against the f32 reference, at the level that the tests are compiled for. Smoke runs cover the others.
+
+use kiln_abi::guest::Open;
+use kiln_abi::{Backend, Batch, ErrorKind, Options, Output, Span};
+use kiln_cpu::Cpu;
+use kiln_gguf::Format;
+use kiln_model::check::Case;
+use kiln_model::seeded::Recipe;
+use kiln_model::{Engine, Family};
+
+fn error_of(case: &Case) -> f64 {
+    let model = case.recipe.generate();
+    let options = Options { threads: 3, ..case.options(&model, None) };
+    let verdict = case.run(&mut Engine::<Cpu>::open(&options).unwrap(), &options).unwrap();
+    assert!(verdict.passed(), "{verdict:?} for {case:?}");
+    verdict.error
+}
+
+/// The logits of the last of 40 tokens.
+fn last_logits(options: &Options) -> Vec<f32> {
+    let tokens: Vec<_> = (100..140).collect();
+    let batch = Batch { tokens: &tokens, spans: &[Span { sequence: 0, position: 0, length: 40, outputs: 1 }], top: 0 };
+    match Engine::<Cpu>::open(options).unwrap().forward(&batch).unwrap() {
+        Output::Logits(logits) => logits.to_vec(),
+        Output::Top(_) => panic!("logits were asked for"),
+    }
+}
+
+#[test]
+fn every_format_agrees() {
+    for &format in Format::ALL {
+        let error = error_of(&Case::new(Recipe::new(Family::Llama, format)));
+        // Rounding the inputs costs far less than the general tolerance, under which a decoder's slip could hide.
+        assert!(error < 1.5e-3, "{format}: {error}");
+    }
+}
+
+#[test]
+fn every_family_agrees_on_ragged_shapes() {
+    for family in [Family::Llama, Family::Qwen2, Family::Qwen3, Family::Qwen3Moe] {
+        for (heads, kv_heads, head_size) in [(7, 1, 22), (3, 3, 80), (2, 1, 256)] {
+            let sizes =
+                Recipe { width: 75, inner: 53, vocabulary: 301, experts: 9, ..Recipe::new(family, Format::F32) };
+            let recipe = Recipe { heads, kv_heads, head_size, layers: 2, ..sizes };
+            error_of(&Case { prompts: vec![13, 1, 35], ..Case::new(recipe) });
+        }
+    }
+}
+
+#[test]
+fn formats_mix_within_a_step() {
+    for family in [Family::Qwen2, Family::Qwen3Moe] {
+        let recipe = Recipe { wide_format: Format::Q6_K, up_format: Format::Q5_0, ..Recipe::new(family, Format::Q4_K) };
+        error_of(&Case { prompts: vec![29, 2], ..Case::new(Recipe { vocabulary: 333, inner: 512, ..recipe }) });
+    }
+}
+
+#[test]
+fn sequences_cross_pages_and_chunks() {
+    let recipe = Recipe { width: 64, inner: 32, head_size: 16, layers: 2, ..Recipe::new(Family::Qwen3, Format::F16) };
+    // The second prompt's last chunk is short, and so is divided at a page's edge that some of it cannot see past.
+    error_of(&Case { prompts: vec![258, 262, 511], outputs: 9, decode_steps: 3, ..Case::new(recipe) });
+}
+
+#[test]
+fn results_do_not_depend_on_the_threads() {
+    let case = Case { prompts: vec![40], ..Case::new(Recipe::new(Family::Qwen3Moe, Format::Q4_K)) };
+    let model = case.recipe.generate();
+    let with = |threads| last_logits(&Options { threads, ..case.options(&model, None) });
+    assert_eq!(with(1), with(5));
+}
+
+#[test]
+fn a_cache_beyond_the_address_space_is_out_of_memory() {
+    let case =
+        Case::new(Recipe { heads: 32, kv_heads: 32, head_size: 256, ..Recipe::new(Family::Llama, Format::Q4_0) });
+    let model = case.recipe.generate();
+    let error = Engine::<Cpu>::open(&Options { context: 1 << 24, sequences: 1024, ..case.options(&model, None) }).err();
+    assert_eq!(error.map(|error| error.kind), Some(ErrorKind::OutOfMemory));
+}

@@ -1,0 +1,77 @@
+//! Products in `f32` arithmetic: of F32, F16 and BF16 weights, and of the attention cache.
+
+use std::marker::PhantomData;
+
+use bytemuck::{Zeroable, cast_slice};
+
+use super::Product;
+use super::block::{Bytes, fill_lane};
+use super::vector::{Element, Floats, LANES, TILE, Words, prefetch};
+
+/// How far ahead of its reads a kernel asks for memory, in bytes.
+pub const LOOKAHEAD: usize = 4096;
+
+/// Adds to each of `sums` the strip `columns` times the next input. The inputs start `stride` values apart.
+pub fn accumulate<E: Element>(columns: &[[E; LANES]], inputs: &[f32], stride: usize, sums: &mut [Floats]) {
+    for (index, sums) in sums.chunks_mut(TILE).enumerate() {
+        let tile = match sums.len() {
+            1 => tile::<E, 1>,
+            2 => tile::<E, 2>,
+            3 => tile::<E, 3>,
+            4 => tile::<E, 4>,
+            5 => tile::<E, 5>,
+            _ => tile::<E, TILE>,
+        };
+        tile(columns, &inputs[index * TILE * stride..], stride, sums);
+    }
+}
+
+fn tile<E: Element, const N: usize>(columns: &[[E; LANES]], inputs: &[f32], stride: usize, totals: &mut [Floats]) {
+    let inputs: [&[f32]; N] = std::array::from_fn(|index| &inputs[index * stride..][..columns.len()]);
+    let mut sums: [Floats; N] = std::array::from_fn(|index| totals[index]);
+    for at in 0..columns.len() {
+        for line in (0..size_of::<[E; LANES]>()).step_by(64) {
+            prefetch(columns[at].as_ptr().cast::<u8>().wrapping_add(LOOKAHEAD + line));
+        }
+        let column = E::widen(&columns[at]);
+        for index in 0..N {
+            sums[index] = column.mul_add(Floats::splat(inputs[index][at]), sums[index]);
+        }
+    }
+    totals.copy_from_slice(&sums);
+}
+
+pub struct FloatProduct<E>(PhantomData<E>);
+
+impl<E> FloatProduct<E> {
+    pub const KERNEL: Self = Self(PhantomData);
+}
+
+impl<E: Element> Product for FloatProduct<E> {
+    fn interleave(&self, rows: &[u8], strip: &mut [Bytes]) {
+        // A piece at a time, so that what is being filled stays in the first-level cache.
+        const PIECE: usize = 256;
+        let fill_lane = if size_of::<E>() == 2 { fill_lane::<2> } else { fill_lane::<4> };
+        let row_bytes = strip.len();
+        for (index, piece) in strip.chunks_mut(PIECE).enumerate() {
+            for (lane, row) in rows.chunks(row_bytes).enumerate() {
+                fill_lane(&row[index * PIECE..], lane, piece);
+            }
+        }
+    }
+
+    /// With a cache line of padding, lest the inputs of a tile compete for one set of the cache.
+    fn encoded_words(&self, columns: usize) -> usize {
+        columns + 16
+    }
+
+    fn encode(&self, input: &[f32], encoded: &mut [u32]) {
+        encoded[..input.len()].copy_from_slice(cast_slice(input));
+    }
+
+    fn multiply(&self, strip: &[Bytes], inputs: &[u32], _: &mut Vec<Words>, outputs: &mut [Floats]) {
+        let columns = cast_slice(strip);
+        outputs.fill(Floats::zeroed());
+        accumulate::<E>(columns, cast_slice(inputs), self.encoded_words(columns.len()), outputs);
+    }
+}

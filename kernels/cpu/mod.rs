@@ -1,0 +1,70 @@
+//! The CPU's vector kernels. They know nothing of threads or models, and each is written once, over [`vector`].
+//!
+//! A matrix is held in *strips* of [`LANES`] rows, laid out so that a vector holds one row in each lane. A product then
+//! broadcasts its inputs, and needs no sums across lanes.
+
+pub mod attention;
+mod block;
+pub mod elementwise;
+mod float;
+mod formats;
+mod integer;
+mod vector;
+
+use kiln_gguf::Format;
+
+pub use block::Bytes;
+pub use vector::{Floats, LANES, Words};
+
+/// Multiplies the strips of one weight format by inputs.
+pub trait Product: Sync {
+    /// Lays out up to [`LANES`] rows of the file as a strip, which is as long as one row.
+    fn interleave(&self, rows: &[u8], strip: &mut [Bytes]);
+
+    /// The words that an input of `columns` values takes once encoded.
+    fn encoded_words(&self, columns: usize) -> usize;
+
+    /// Puts one input in the form that `multiply` reads.
+    fn encode(&self, input: &[f32], encoded: &mut [u32]);
+
+    /// Sets each of `outputs` to the strip times the next of the encoded `inputs`. `panel` is scratch space.
+    fn multiply(&self, strip: &[Bytes], inputs: &[u32], panel: &mut Vec<Words>, outputs: &mut [Floats]);
+}
+
+/// The instructions with which quantised weights are multiplied: the one choice that is made at run time.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Dots {
+    Plain,
+    #[cfg(target_feature = "avx2")]
+    Vnni,
+}
+
+impl Dots {
+    /// Those that this level holds, the fastest last.
+    pub const ALL: &[Self] = &[
+        Self::Plain,
+        #[cfg(target_feature = "avx2")]
+        Self::Vnni,
+    ];
+
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    pub fn is_available(self) -> bool {
+        match self {
+            Self::Plain => true,
+            #[cfg(target_feature = "avx2")]
+            Self::Vnni => vector::has_fused_dot(),
+        }
+    }
+
+    pub fn product(self, format: Format) -> &'static dyn Product {
+        assert!(self.is_available());
+        match self {
+            Self::Plain => formats::product::<vector::Pairwise>(format),
+            #[cfg(target_feature = "avx2")]
+            Self::Vnni => formats::product::<vector::Fused>(format),
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Primitives for x86-64-v3.
+
+use std::arch::{asm, x86_64::*};
+
+use bytemuck::must_cast as cast;
+
+use super::Codebook;
+
+pub type Int = __m256i;
+pub type Float = __m256;
+
+/// How many vectors of sums a kernel keeps in registers.
+pub const TILE: usize = 5;
+
+primitives! {
+    fn splat(word: i32) -> Int = _mm256_set1_epi32(word);
+    fn and(a: Int, b: Int) -> Int = _mm256_and_si256(a, b);
+    fn or(a: Int, b: Int) -> Int = _mm256_or_si256(a, b);
+    fn xor(a: Int, b: Int) -> Int = _mm256_xor_si256(a, b);
+    fn add_words(a: Int, b: Int) -> Int = _mm256_add_epi32(a, b);
+    fn shift_left(a: Int, bits: i32) -> Int = _mm256_sllv_epi32(a, splat(bits));
+    fn shift_right(a: Int, bits: i32) -> Int = _mm256_srlv_epi32(a, splat(bits));
+    fn add_byte_products(sum: Int, a: Int, b: Int) -> Int = _mm256_add_epi16(sum, _mm256_maddubs_epi16(a, b));
+    fn half_products(a: Int, b: Int) -> Int = _mm256_madd_epi16(a, b);
+    fn look_up_bytes(a: Int, table: [u8; 16]) -> Int = _mm256_shuffle_epi8(cast([table; 2]), a);
+    fn zero_extend(halves: [u16; 8]) -> Int = _mm256_cvtepu16_epi32(cast(halves));
+    fn from_f16(halves: [u16; 8]) -> Float = _mm256_cvtph_ps(cast(halves));
+    fn to_float(a: Int) -> Float = _mm256_cvtepi32_ps(a);
+    fn add(a: Float, b: Float) -> Float = _mm256_add_ps(a, b);
+    fn subtract(a: Float, b: Float) -> Float = _mm256_sub_ps(a, b);
+    fn multiply(a: Float, b: Float) -> Float = _mm256_mul_ps(a, b);
+    fn divide(a: Float, b: Float) -> Float = _mm256_div_ps(a, b);
+    fn multiply_add(a: Float, b: Float, c: Float) -> Float = _mm256_fmadd_ps(a, b, c);
+    fn max(a: Float, b: Float) -> Float = _mm256_max_ps(a, b);
+    fn min(a: Float, b: Float) -> Float = _mm256_min_ps(a, b);
+    fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+
+    fn look_up_halves(a: Int, table: &Codebook) -> Int = {
+        let gather = |indices| _mm256_i32gather_epi32::<2>(table.0.as_ptr().cast(), and(indices, splat(511)));
+        _mm256_blend_epi16::<0b1010_1010>(gather(a), shift_left(gather(shift_right(a, 16)), 16))
+    };
+
+    /// Only where [`has_fused_dot`]. As assembly it inlines into generic kernels, which the intrinsic would not.
+    fn dot(sum: Int, a: Int, b: Int) -> Int = {
+        let mut sum = sum;
+        asm!("{{vex}} vpdpbusd {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b, options(pure, nomem, nostack, preserves_flags));
+        sum
+    };
+}
+
+pub fn has_fused_dot() -> bool {
+    is_x86_feature_detected!("avxvnni")
+}

@@ -1,0 +1,60 @@
+//! Primitives for x86-64-v4.
+
+use std::arch::{asm, x86_64::*};
+
+use bytemuck::{cast_slice, must_cast as cast};
+
+use super::Codebook;
+
+pub type Int = __m512i;
+pub type Float = __m512;
+
+/// How many vectors of sums a kernel keeps in registers.
+pub const TILE: usize = 6;
+
+primitives! {
+    fn splat(word: i32) -> Int = _mm512_set1_epi32(word);
+    fn and(a: Int, b: Int) -> Int = _mm512_and_si512(a, b);
+    fn or(a: Int, b: Int) -> Int = _mm512_or_si512(a, b);
+    fn xor(a: Int, b: Int) -> Int = _mm512_xor_si512(a, b);
+    fn add_words(a: Int, b: Int) -> Int = _mm512_add_epi32(a, b);
+    fn shift_left(a: Int, bits: i32) -> Int = _mm512_sllv_epi32(a, splat(bits));
+    fn shift_right(a: Int, bits: i32) -> Int = _mm512_srlv_epi32(a, splat(bits));
+    fn add_byte_products(sum: Int, a: Int, b: Int) -> Int = _mm512_add_epi16(sum, _mm512_maddubs_epi16(a, b));
+    fn half_products(a: Int, b: Int) -> Int = _mm512_madd_epi16(a, b);
+    fn look_up_bytes(a: Int, table: [u8; 16]) -> Int = _mm512_shuffle_epi8(cast([table; 4]), a);
+    fn zero_extend(halves: [u16; 16]) -> Int = _mm512_cvtepu16_epi32(cast(halves));
+    fn from_f16(halves: [u16; 16]) -> Float = _mm512_cvtph_ps(cast(halves));
+    fn to_float(a: Int) -> Float = _mm512_cvtepi32_ps(a);
+    fn add(a: Float, b: Float) -> Float = _mm512_add_ps(a, b);
+    fn subtract(a: Float, b: Float) -> Float = _mm512_sub_ps(a, b);
+    fn multiply(a: Float, b: Float) -> Float = _mm512_mul_ps(a, b);
+    fn divide(a: Float, b: Float) -> Float = _mm512_div_ps(a, b);
+    fn multiply_add(a: Float, b: Float, c: Float) -> Float = _mm512_fmadd_ps(a, b, c);
+    fn max(a: Float, b: Float) -> Float = _mm512_max_ps(a, b);
+    fn min(a: Float, b: Float) -> Float = _mm512_min_ps(a, b);
+    fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+
+    /// Permutes 64 entries at a time and blends by the upper bits, which is several times faster than gathering.
+    fn look_up_halves(a: Int, table: &Codebook) -> Int = {
+        let table: &[Int] = cast_slice(&table.0[..512]);
+        let part = |index: usize| _mm512_permutex2var_epi16(table[2 * index], a, table[2 * index + 1]);
+        let by = |bit: i16, clear, set| {
+            _mm512_mask_blend_epi16(_mm512_test_epi16_mask(a, _mm512_set1_epi16(bit)), clear, set)
+        };
+        let low = by(128, by(64, part(0), part(1)), by(64, part(2), part(3)));
+        let high = by(128, by(64, part(4), part(5)), by(64, part(6), part(7)));
+        by(256, low, high)
+    };
+
+    /// Only where [`has_fused_dot`]. As assembly it inlines into generic kernels, which the intrinsic would not.
+    fn dot(sum: Int, a: Int, b: Int) -> Int = {
+        let mut sum = sum;
+        asm!("vpdpbusd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags));
+        sum
+    };
+}
+
+pub fn has_fused_dot() -> bool {
+    is_x86_feature_detected!("avx512vnni")
+}

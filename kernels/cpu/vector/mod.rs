@@ -1,0 +1,280 @@
+//! The vector layer: all that the kernels know of an instruction set.
+//!
+//! The level that the crate is compiled for picks one module of primitives on single registers. [`Words`] and
+//! [`Floats`] are pairs of registers, so that each value which a kernel broadcasts serves two multiplications.
+
+use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
+
+use bytemuck::{Pod, Zeroable, must_cast as cast, must_cast_ref as cast_ref};
+use half::{bf16, f16};
+
+/// Defines primitives that are one expression of intrinsics each.
+macro_rules! primitives {
+    ($($(#[$note:meta])* fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        $(#[$note])*
+        #[inline(always)]
+        pub fn $name($($argument: $type),*) -> $result {
+            // SAFETY: the module is compiled only for targets that have its instructions.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg_attr(target_feature = "avx512bw", path = "avx512.rs")]
+#[cfg_attr(all(target_feature = "avx2", not(target_feature = "avx512bw")), path = "avx2.rs")]
+#[cfg_attr(all(target_arch = "x86_64", not(target_feature = "avx2")), path = "sse.rs")]
+mod isa;
+
+#[cfg(target_feature = "avx2")]
+pub use isa::has_fused_dot;
+pub use isa::{TILE, prefetch};
+
+/// The 32-bit lanes of a vector.
+pub const LANES: usize = 2 * size_of::<isa::Int>() / 4;
+
+/// A vector of 32-bit integers, which some operations take as four bytes or two halves each.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Words([isa::Int; 2]);
+
+/// A vector of `f32`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Floats([isa::Float; 2]);
+
+/// Applies a primitive to both registers of its operands, with any plain arguments after them.
+macro_rules! both {
+    ($primitive:path: $($vector:expr),+ $(; $plain:expr)?) => {
+        [$primitive($($vector.0[0]),+ $(, $plain)?), $primitive($($vector.0[1]),+ $(, $plain)?)]
+    };
+}
+
+macro_rules! operators {
+    ($vector:ident: $($operator:ident $method:ident $primitive:ident),*) => {$(
+        impl $operator for $vector {
+            type Output = Self;
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self(both!(isa::$primitive: self, other))
+            }
+        }
+    )*};
+}
+
+operators!(Words: Add add add_words, BitAnd bitand and, BitOr bitor or, BitXor bitxor xor);
+operators!(Floats: Add add add, Sub sub subtract, Mul mul multiply, Div div divide);
+
+impl Shl<usize> for Words {
+    type Output = Self;
+    #[inline(always)]
+    fn shl(self, bits: usize) -> Self {
+        Self(both!(isa::shift_left: self; bits as i32))
+    }
+}
+
+impl Shr<usize> for Words {
+    type Output = Self;
+    #[inline(always)]
+    fn shr(self, bits: usize) -> Self {
+        Self(both!(isa::shift_right: self; bits as i32))
+    }
+}
+
+impl BitAnd<u32> for Words {
+    type Output = Self;
+    #[inline(always)]
+    fn bitand(self, mask: u32) -> Self {
+        self & Self::splat(mask)
+    }
+}
+
+impl Words {
+    #[inline(always)]
+    pub fn splat(word: u32) -> Self {
+        Self([isa::splat(word as i32); 2])
+    }
+
+    #[inline(always)]
+    pub fn widen(halves: &[u16; LANES]) -> Self {
+        let [low, high] = cast(*halves);
+        Self([isa::zero_extend(low), isa::zero_extend(high)])
+    }
+
+    /// Each lane as a signed integer, converted.
+    #[inline(always)]
+    pub fn to_floats(self) -> Floats {
+        Floats(both!(isa::to_float: self))
+    }
+
+    /// Replaces each byte, which must be below 16, by that entry of `table`.
+    #[inline(always)]
+    pub fn look_up_bytes(self, table: [u8; 16]) -> Self {
+        Self(both!(isa::look_up_bytes: self; table))
+    }
+
+    /// Replaces each half by the entry of `table` that its low nine bits name.
+    #[inline(always)]
+    pub fn look_up_halves(self, table: &Codebook) -> Self {
+        Self(both!(isa::look_up_halves: self; table))
+    }
+}
+
+/// A table for [`Words::look_up_halves`], with a spare entry for instructions that read 32 bits at a time.
+#[repr(C, align(64))]
+pub struct Codebook(pub [u16; 513]);
+
+impl Floats {
+    #[inline(always)]
+    pub fn splat(value: f32) -> Self {
+        cast(Words::splat(value.to_bits()))
+    }
+
+    #[inline(always)]
+    pub fn lanes(&self) -> &[f32; LANES] {
+        cast_ref(self)
+    }
+
+    /// `self * factor + addend`, fused where the level can.
+    #[inline(always)]
+    pub fn mul_add(self, factor: Self, addend: Self) -> Self {
+        Self(both!(isa::multiply_add: self, factor, addend))
+    }
+
+    /// The greater of each pair of lanes; a NaN in `self` stays.
+    #[inline(always)]
+    pub fn max(self, other: Self) -> Self {
+        Self(both!(isa::max: other, self))
+    }
+
+    /// The lesser of each pair of lanes; a NaN in `self` stays.
+    #[inline(always)]
+    pub fn min(self, other: Self) -> Self {
+        Self(both!(isa::min: other, self))
+    }
+
+    #[inline(always)]
+    pub fn sum(self) -> f32 {
+        self.reduce(|a, b| a + b)
+    }
+
+    #[inline(always)]
+    pub fn greatest(self) -> f32 {
+        self.reduce(|a, b| if a > b { a } else { b })
+    }
+
+    #[inline(always)]
+    fn reduce(self, combine: impl Fn(f32, f32) -> f32) -> f32 {
+        let mut lanes = *self.lanes();
+        for step in 1..=LANES.ilog2() {
+            let width = LANES >> step;
+            (0..width).for_each(|lane| lanes[lane] = combine(lanes[lane], lanes[lane + width]));
+        }
+        lanes[0]
+    }
+
+    /// The exponential, to about two units in the last place; exactly zero below -88.
+    #[inline(always)]
+    pub fn exp(self) -> Self {
+        // Adding this leaves the nearest integer, biased as an exponent is, in the low bits.
+        let rounder = Self::splat((3 << 22) as f32 + 127.0);
+        let x = self.max(Self::splat(-88.0)).min(Self::splat(88.0));
+        let biased = x.mul_add(Self::splat(std::f32::consts::LOG2_E), rounder);
+        let power = biased - rounder;
+        // ln 2 in two parts, of which the first multiplies exactly.
+        let rest = power.mul_add(Self::splat(2.121_944_4e-4), power.mul_add(Self::splat(-355.0 / 512.0), x));
+        let mut series = Self::splat(1.0 / 720.0);
+        for factorial in [120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+            series = series.mul_add(rest, Self::splat(1.0 / factorial));
+        }
+        series * cast(cast::<_, Words>(biased) << 23)
+    }
+}
+
+/// A floating-point type that is stored as it is and widened to `f32` for arithmetic.
+pub trait Element: Pod + Sync {
+    fn widen(values: &[Self; LANES]) -> Floats;
+}
+
+impl Element for f32 {
+    #[inline(always)]
+    fn widen(values: &[Self; LANES]) -> Floats {
+        cast(*values)
+    }
+}
+
+impl Element for f16 {
+    #[inline(always)]
+    fn widen(values: &[Self; LANES]) -> Floats {
+        let [low, high] = cast(*values);
+        Floats([isa::from_f16(low), isa::from_f16(high)])
+    }
+}
+
+impl Element for bf16 {
+    #[inline(always)]
+    fn widen(values: &[Self; LANES]) -> Floats {
+        cast(Words::widen(cast_ref(values)) << 16)
+    }
+}
+
+/// A way to sum, in each lane, the products of four unsigned bytes (codes) and four signed ones (inputs, -127 to 127).
+pub trait Dot: 'static {
+    /// The greatest magnitude that a partial sum can hold, counting two products for each call of `step`.
+    const CAPACITY: usize;
+
+    /// A partial sum that is to be added to `sum`.
+    fn start(sum: Words) -> Words;
+
+    fn step(partial: Words, codes: Words, inputs: Words) -> Words;
+
+    /// Adds a partial sum, times `weight`, to the `sum` that it was started with. The weight is 1 unless codes were
+    /// split to fit `CAPACITY`.
+    fn finish(sum: Words, partial: Words, weight: u16) -> Words;
+}
+
+/// Dot products through 16-bit sums, which every level has.
+pub struct Pairwise;
+
+impl Dot for Pairwise {
+    const CAPACITY: usize = i16::MAX as usize;
+
+    #[inline(always)]
+    fn start(_: Words) -> Words {
+        Words::zeroed()
+    }
+
+    #[inline(always)]
+    fn step(partial: Words, codes: Words, inputs: Words) -> Words {
+        Words(both!(isa::add_byte_products: partial, codes, inputs))
+    }
+
+    #[inline(always)]
+    fn finish(sum: Words, partial: Words, weight: u16) -> Words {
+        let weights = Words::splat(u32::from(weight) * 0x0001_0001);
+        sum + Words(both!(isa::half_products: partial, weights))
+    }
+}
+
+/// Dot products by one instruction that sums straight into 32 bits, which only some CPUs of a level have.
+#[cfg(target_feature = "avx2")]
+pub struct Fused;
+
+#[cfg(target_feature = "avx2")]
+impl Dot for Fused {
+    const CAPACITY: usize = i32::MAX as usize;
+
+    #[inline(always)]
+    fn start(sum: Words) -> Words {
+        sum
+    }
+
+    #[inline(always)]
+    fn step(partial: Words, codes: Words, inputs: Words) -> Words {
+        Words(both!(isa::dot: partial, codes, inputs))
+    }
+
+    #[inline(always)]
+    fn finish(_: Words, partial: Words, _: u16) -> Words {
+        partial
+    }
+}

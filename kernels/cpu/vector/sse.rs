@@ -1,0 +1,72 @@
+//! Primitives for x86-64-v1 (SSE2), and for x86-64-v2, which adds byte products and shuffles.
+
+use std::arch::x86_64::*;
+
+use bytemuck::must_cast as cast;
+
+use super::Codebook;
+
+pub type Int = __m128i;
+pub type Float = __m128;
+
+/// How many vectors of sums a kernel keeps in registers.
+pub const TILE: usize = 4;
+
+primitives! {
+    fn splat(word: i32) -> Int = _mm_set1_epi32(word);
+    fn and(a: Int, b: Int) -> Int = _mm_and_si128(a, b);
+    fn or(a: Int, b: Int) -> Int = _mm_or_si128(a, b);
+    fn xor(a: Int, b: Int) -> Int = _mm_xor_si128(a, b);
+    fn add_words(a: Int, b: Int) -> Int = _mm_add_epi32(a, b);
+    fn shift_left(a: Int, bits: i32) -> Int = _mm_sll_epi32(a, _mm_cvtsi32_si128(bits));
+    fn shift_right(a: Int, bits: i32) -> Int = _mm_srl_epi32(a, _mm_cvtsi32_si128(bits));
+    fn half_products(a: Int, b: Int) -> Int = _mm_madd_epi16(a, b);
+    fn zero_extend(halves: [u16; 4]) -> Int = _mm_unpacklo_epi16(_mm_cvtsi64_si128(cast(halves)), splat(0));
+    fn to_float(a: Int) -> Float = _mm_cvtepi32_ps(a);
+    fn add(a: Float, b: Float) -> Float = _mm_add_ps(a, b);
+    fn subtract(a: Float, b: Float) -> Float = _mm_sub_ps(a, b);
+    fn multiply(a: Float, b: Float) -> Float = _mm_mul_ps(a, b);
+    fn divide(a: Float, b: Float) -> Float = _mm_div_ps(a, b);
+    fn multiply_add(a: Float, b: Float, c: Float) -> Float = _mm_add_ps(multiply(a, b), c);
+    fn max(a: Float, b: Float) -> Float = _mm_max_ps(a, b);
+    fn min(a: Float, b: Float) -> Float = _mm_min_ps(a, b);
+    fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+
+    /// Never computes with a subnormal, which is slow on the CPUs of these levels and common in small scales.
+    fn from_f16(halves: [u16; 4]) -> Float = {
+        let words = zero_extend(halves);
+        let magnitude = and(words, splat(0x7fff));
+        let special = and(_mm_cmpgt_epi32(magnitude, splat(0x7bff)), splat(0x7f80_0000));
+        let normal = or(add_words(shift_left(magnitude, 13), splat((127 - 15) << 23)), special);
+        let subnormal = cast(multiply(to_float(magnitude), cast(splat((127 - 24) << 23))));
+        let is_normal = _mm_cmpgt_epi32(magnitude, splat(0x3ff));
+        let sign = shift_left(and(words, splat(0x8000)), 16);
+        cast(or(sign, or(and(is_normal, normal), _mm_andnot_si128(is_normal, subnormal))))
+    };
+}
+
+#[cfg(target_feature = "ssse3")]
+primitives! {
+    fn add_byte_products(sum: Int, a: Int, b: Int) -> Int = _mm_add_epi16(sum, _mm_maddubs_epi16(a, b));
+    fn look_up_bytes(a: Int, table: [u8; 16]) -> Int = _mm_shuffle_epi8(cast(table), a);
+}
+
+#[cfg(not(target_feature = "ssse3"))]
+primitives! {
+    fn add_byte_products(sum: Int, a: Int, b: Int) -> Int = {
+        let even = _mm_mullo_epi16(and(a, splat(0x00ff_00ff)), _mm_srai_epi16::<8>(_mm_slli_epi16::<8>(b)));
+        let odd = _mm_mullo_epi16(_mm_srli_epi16::<8>(a), _mm_srai_epi16::<8>(b));
+        _mm_add_epi16(sum, _mm_add_epi16(even, odd))
+    };
+}
+
+#[cfg(not(target_feature = "ssse3"))]
+#[inline]
+pub fn look_up_bytes(a: Int, table: [u8; 16]) -> Int {
+    cast(cast::<_, [u8; 16]>(a).map(|index| table[usize::from(index & 15)]))
+}
+
+#[inline(always)]
+pub fn look_up_halves(a: Int, table: &Codebook) -> Int {
+    cast(cast::<_, [u16; 8]>(a).map(|index| table.0[usize::from(index & 511)]))
+}
