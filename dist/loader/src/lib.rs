@@ -1,0 +1,39 @@
+//! Picks the right variant of Kiln for the machine at hand, tests it there, and runs a model on it.
+//!
+//! Drivers and variants are loaded only in worker processes, which are copies of the running program. A driver that
+//! hangs, or a kernel that faults, costs a worker: the [`Engine`] says so in a [`Notice`], and goes on with the next
+//! variant from the same token. [`examine`] shows the decision for every device without a model.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/embed.rs")]
+//! ```
+
+mod cpu;
+mod device;
+mod engine;
+mod failure;
+mod install;
+mod link;
+mod model;
+mod notice;
+mod os;
+mod passes;
+mod placement;
+mod probe;
+mod protocol;
+mod report;
+mod requests;
+mod select;
+mod self_test;
+mod settings;
+mod worker;
+
+pub use device::Rejection;
+pub use engine::{Engine, Options};
+pub use install::Install;
+pub use kiln_sampling::Sampling;
+pub use notice::{Notice, Problem};
+pub use report::{Choice, CpuReport, DriverReport, GpuReport, Report, examine};
+pub use requests::{Finish, Generation, Speed, Workload};
+pub use settings::home;
+pub use worker::become_worker_if_asked;

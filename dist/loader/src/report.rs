@@ -1,0 +1,166 @@
+//! The whole decision for a machine, as `kiln doctor` shows it.
+
+use std::collections::BTreeMap;
+use std::{env, fmt, thread};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::cpu;
+use crate::device::{Device, Hardware, Rejection};
+use crate::install::Install;
+use crate::notice::{Notice, Problem};
+use crate::probe::{NEVER, Probe};
+
+/// The variables that sway the decision.
+const VARIABLES: [&str; 8] = [
+    "CUDA_DEVICE_ORDER",
+    "CUDA_VISIBLE_DEVICES",
+    "KILN_DRIVER",
+    "KILN_HOME",
+    "KILN_TIMEOUT",
+    "KILN_VARIANT",
+    "KILN_WORKER_PREFIX",
+    "LD_LIBRARY_PATH",
+];
+
+/// What each device of this machine gets, and why. It displays as text for a bug report.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub version: String,
+    pub target: String,
+    pub install: String,
+    /// Those of the loader's settings that are set.
+    pub environment: BTreeMap<&'static str, String>,
+    pub driver: Option<DriverReport>,
+    pub cpu: CpuReport,
+    /// The visible cards, in the driver's order.
+    pub gpus: Vec<GpuReport>,
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct DriverReport {
+    pub library: String,
+    pub cuda: String,
+}
+
+#[derive(Debug, Serialize)]
+pub struct CpuReport {
+    pub name: String,
+    pub level: u32,
+    #[serde(flatten)]
+    pub choice: Choice,
+}
+
+#[derive(Debug, Serialize)]
+pub struct GpuReport {
+    pub name: String,
+    pub uuid: String,
+    pub compute: String,
+    pub memory_mib: u64,
+    #[serde(flatten)]
+    pub choice: Choice,
+}
+
+/// The variant that passed the self-test on a device, and those that ranked above it.
+#[derive(Debug, Serialize)]
+pub struct Choice {
+    pub variant: Option<String>,
+    pub rejected: Vec<Rejection>,
+}
+
+const UNKNOWN: &str = "unknown";
+
+/// Chooses for all devices side by side, among all variants or the one named. The self-test runs even where a pass
+/// is remembered.
+pub fn examine(
+    install: &Install,
+    variant: Option<&str>,
+    notify: impl Fn(Notice) + Send + Sync + 'static,
+) -> Result<Report> {
+    let probe = &Probe { retest: true, ..Probe::new(install, variant, notify)? };
+    let discovery = probe.discover()?;
+    let processor = cpu::detect();
+    let mut devices = discovery.gpus;
+    devices.extend((!probe.named_gpu()).then(|| Device::cpu(processor.clone())));
+    let variants = thread::scope(|scope| {
+        let choose = |device: &mut Device| Ok(device.prepare(probe, &NEVER)?.map(|ready| ready.variant));
+        let running: Vec<_> = devices.iter_mut().map(|device| scope.spawn(move || choose(device))).collect();
+        running.into_iter().map(|thread| thread.join().expect("choosing does not panic")).collect::<Result<Vec<_>>>()
+    })?;
+
+    let value = |name| Some((name, env::var_os(name)?.display().to_string()));
+    let mut report = Report {
+        version: install.version.clone(),
+        target: install.target.clone(),
+        install: install.folder.display().to_string(),
+        environment: VARIABLES.into_iter().filter_map(value).collect(),
+        driver: discovery.driver.map(|driver| DriverReport {
+            library: driver.file.display().to_string(),
+            cuda: driver.cuda.map_or(UNKNOWN.into(), |cuda| cuda.to_string()),
+        }),
+        cpu: CpuReport {
+            name: processor.name,
+            level: processor.level,
+            choice: Choice { variant: None, rejected: vec![] },
+        },
+        gpus: Vec::new(),
+        problems: discovery.problems,
+    };
+    for (device, variant) in devices.into_iter().zip(variants) {
+        let choice = Choice { variant, rejected: device.rejected };
+        report.problems.extend(device.problems);
+        match device.hardware {
+            Hardware::Cpu(_) => report.cpu.choice = choice,
+            Hardware::Gpu { card: Some(card), .. } => {
+                let (compute, memory_mib) = (card.compute.to_string(), card.memory >> 20);
+                report.gpus.push(GpuReport { name: card.name, uuid: card.uuid, compute, memory_mib, choice });
+            }
+            Hardware::Gpu { card: None, .. } => {
+                let [name, uuid, compute] = [UNKNOWN; 3].map(String::from);
+                report.gpus.push(GpuReport { name, uuid, compute, memory_mib: 0, choice });
+            }
+        }
+    }
+    Ok(report)
+}
+
+impl Report {
+    /// Whether some variant works.
+    pub fn is_usable(&self) -> bool {
+        self.cpu.choice.variant.is_some() || self.gpus.iter().any(|gpu| gpu.choice.variant.is_some())
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(f, "Kiln     {} for {}, in {}", self.version, self.target, self.install)?;
+        for (name, value) in &self.environment {
+            writeln!(f, "Setting  {name}={value}")?;
+        }
+        if let Some(DriverReport { library, cuda }) = &self.driver {
+            writeln!(f, "Driver   CUDA {cuda}, {library}")?;
+        }
+        for (ordinal, GpuReport { name, uuid, compute, memory_mib, choice }) in self.gpus.iter().enumerate() {
+            write!(f, "GPU {ordinal:<4} {name}, compute {compute}, {memory_mib} MiB, {uuid}\n{choice}")?;
+        }
+        if self.gpus.is_empty() {
+            writeln!(f, "GPU      none")?;
+        }
+        write!(f, "CPU      {}, level {}\n{}", self.cpu.name, self.cpu.level, self.cpu.choice)?;
+        self.problems.iter().try_for_each(|Problem { what, fix }| writeln!(f, "\nProblem  {what}\nFix      {fix}"))
+    }
+}
+
+impl fmt::Display for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for Rejection { variant, reason } in &self.rejected {
+            writeln!(f, "         not {variant}: {reason}")?;
+        }
+        match &self.variant {
+            Some(variant) => writeln!(f, "         uses {variant}, which passed the self-test"),
+            None => writeln!(f, "         not used"),
+        }
+    }
+}
