@@ -1,0 +1,176 @@
+//! The devices that this machine has or can play, and running the suite on one.
+
+use std::ffi::{CStr, OsString, c_char, c_int};
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use libloading::Library;
+
+use super::evidence::{Answer, Kind, Run};
+use crate::cache::{key, read};
+use crate::cargo;
+use crate::plan::Cuda;
+use crate::target::{Architecture, CpuLevel};
+use crate::workshop::Workshop;
+
+const DRIVER: &str = "libcuda.so.1";
+const QEMU: [&str; 2] = ["qemu-x86_64-static", "qemu-x86_64"];
+/// A suite that takes longer is taken to hang.
+const DEADLINE: Duration = Duration::from_secs(900);
+
+pub struct Device {
+    pub evidence: Kind,
+    pub name: String,
+    /// Stands for the device in cache keys, beside its name.
+    pub identity: String,
+    /// What goes before the suite on its command line, and after it.
+    emulator: Vec<String>,
+    arguments: Vec<OsString>,
+    environment: Vec<(&'static str, OsString)>,
+}
+
+/// A real GPU.
+pub struct Card {
+    ordinal: c_int,
+    name: String,
+    pub architecture: Architecture,
+    /// As `cuDriverGetVersion` gives it: 13000 for CUDA 13.0.
+    driver: c_int,
+}
+
+impl Device {
+    fn new(evidence: Kind, name: String, identity: String) -> Self {
+        Self { evidence, name, identity, emulator: Vec::new(), arguments: Vec::new(), environment: Vec::new() }
+    }
+
+    /// This machine's processor if it has `level`, or else an emulated one.
+    pub fn cpus(level: CpuLevel) -> Vec<Self> {
+        if level > CpuLevel::of_host() {
+            return Vec::from_iter(Self::emulated(level));
+        }
+        let facts = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let fact = |name| facts.lines().find_map(|line| Some(line.strip_prefix(name)?.split_once(": ")?.1));
+        let (model, flags) = (fact("model name").unwrap_or("CPU"), fact("flags").unwrap_or_default());
+        let without = |name, feature: &str| Self {
+            environment: vec![("KILN_CPU_DISABLE", feature.into())],
+            ..Self::new(Kind::Native, name, key(flags))
+        };
+        // From v3 on, the engine asks at run time for VNNI.
+        let other_side =
+            (level >= CpuLevel::V3 && flags.contains("vnni")).then(|| without(format!("{model}, VNNI off"), "vnni"));
+        [without(model.into(), "")].into_iter().chain(other_side).collect()
+    }
+
+    fn emulated(level: CpuLevel) -> Option<Self> {
+        let model = match level {
+            CpuLevel::V1 => "qemu64",
+            CpuLevel::V2 => "Nehalem",
+            CpuLevel::V3 => "Haswell",
+            CpuLevel::V4 => return None,
+        };
+        let (qemu, version) =
+            QEMU.iter().find_map(|qemu| Some((qemu, Command::new(qemu).arg("--version").output().ok()?)))?;
+        let emulator = vec![qemu.to_string(), "-cpu".into(), format!("{model},check=off")];
+        Some(Self { emulator, ..Self::new(Kind::Simulated, format!("QEMU {model}"), key(version.stdout)) })
+    }
+
+    /// A card of the variant's own architecture, with a driver for CUDA `driver`.
+    pub fn simulated(workshop: &Workshop, cuda: &Cuda, driver: &str) -> Result<Self> {
+        let (simulator, compute) = (cargo::simulator(workshop)?, cuda.architecture.compute());
+        let profile = format!(
+            "[driver]\nversion = \"simulated\"\ncuda = \"{driver}\"\ninit = \"ok\"\n\n\
+             [[gpu]]\nname = \"Simulated GPU\"\ncompute = \"{compute}\"\nmemory_mib = 81920\n"
+        );
+        let cache = &workshop.cache;
+        let profile = cache.step(&key(&profile), || cache.store(profile.as_bytes()))?;
+        Ok(Self {
+            arguments: vec!["--driver".into(), simulator.path.into()],
+            environment: vec![
+                ("KILN_SIM_MACHINE", cache.path(&profile).into()),
+                ("KILN_SIM_PTX", cache.ptx_folder().into()),
+            ],
+            ..Self::new(Kind::Simulated, format!("compute {compute}, CUDA {driver}"), simulator.sha256)
+        })
+    }
+
+    /// Runs the suite, or one `case` of it, in a process of its own.
+    pub fn run(&self, suite: &Path, library: &Path, case: Option<&str>) -> Result<Run> {
+        let logs = tempfile::tempdir()?;
+        let [answer, complaints] = ["answer", "complaints"].map(|name| logs.path().join(name));
+        let mut words = self.emulator.iter().map(Path::new).chain([suite, library]);
+        let mut command = Command::new(words.next().expect("the suite is among them"));
+        command.args(words).args(&self.arguments).args(case.iter().flat_map(|case| ["--case", case]));
+        command.envs(self.environment.clone()).stdin(Stdio::null());
+        let child = command.stdout(File::create(&answer)?).stderr(File::create(&complaints)?).spawn();
+        let (mut child, clock) = (child.context("cannot start the smoke suite")?, Instant::now());
+        while child.try_wait()?.is_none() && clock.elapsed() < DEADLINE {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        let is_late = clock.elapsed() >= DEADLINE;
+        child.kill()?;
+        let status = child.wait()?;
+
+        let mut answer: Answer = serde_json::from_slice(&read(&answer)?).unwrap_or_default();
+        let complaints = String::from_utf8_lossy(&read(&complaints)?).trim().to_owned();
+        // A driver's error is only a code: the simulator tells the rest on stderr.
+        let failure = answer.cases.iter_mut().rev().find_map(|case| case.failure.as_mut());
+        if let Some(failure) = failure.filter(|failure| !failure.contains(&complaints)) {
+            *failure += &format!("\n{complaints}");
+        }
+        let ending = if is_late { format!("no end after {} s", DEADLINE.as_secs()) } else { status.to_string() };
+        let is_explained = status.success() || answer.cases.iter().any(|case| !case.passed);
+        let crash = (!is_explained).then(|| format!("the suite stopped with {ending}\n{complaints}").trim().to_owned());
+        let seconds = clock.elapsed().as_secs_f64();
+        Ok(Run { evidence: self.evidence, device: self.name.clone(), seconds, crash, answer })
+    }
+}
+
+impl Card {
+    /// One card of each architecture that this machine has. A pretend machine has none.
+    pub fn all() -> Vec<Self> {
+        let is_real = std::env::var_os("KILN_SIM_MACHINE").is_none();
+        // SAFETY: the library of this name is NVIDIA's driver.
+        let mut cards = is_real.then(|| unsafe { Self::ask_driver() }).flatten().unwrap_or_default();
+        cards.sort_by_key(|card| card.architecture);
+        cards.dedup_by_key(|card| card.architecture);
+        cards
+    }
+
+    unsafe fn ask_driver() -> Option<Vec<Self>> {
+        let library = Box::leak(Box::new(unsafe { Library::new(DRIVER) }.ok()?));
+        macro_rules! call {
+            ($name:literal, $($argument:expr => $type:ty),*) => {
+                (unsafe { library.get::<unsafe extern "C" fn($($type),*) -> c_int>($name).ok()?($($argument),*) } == 0)
+                    .then_some(())?
+            };
+        }
+        let (mut count, mut driver) = (0, 0);
+        call!("cuInit", 0 => u32);
+        call!("cuDriverGetVersion", &mut driver => *mut c_int);
+        call!("cuDeviceGetCount", &mut count => *mut c_int);
+        let describe = |ordinal| {
+            let (mut device, mut major, mut minor, mut name) = (0, 0, 0, [0u8; 256]);
+            call!("cuDeviceGet", &mut device => *mut c_int, ordinal => c_int);
+            call!("cuDeviceGetName", name.as_mut_ptr().cast() => *mut c_char, 255 => c_int, device => c_int);
+            call!("cuDeviceGetAttribute", &mut major => *mut u32, 75 => c_int, device => c_int);
+            call!("cuDeviceGetAttribute", &mut minor => *mut u32, 76 => c_int, device => c_int);
+            let name = CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy().into();
+            Some(Self { ordinal, name, architecture: Architecture(major * 10 + minor), driver })
+        };
+        Some((0..count).filter_map(describe).collect())
+    }
+
+    /// Whether its driver loads what a toolkit of this major version compiles.
+    pub fn accepts(&self, toolkit: u64) -> bool {
+        self.driver as u64 / 1000 >= toolkit
+    }
+
+    pub fn device(&self, evidence: Kind) -> Device {
+        let name = format!("{}, CUDA {}.{}", self.name, self.driver / 1000, self.driver % 1000 / 10);
+        let arguments = ["--driver", DRIVER, "--device", &self.ordinal.to_string()].map(OsString::from).into();
+        Device { arguments, ..Device::new(evidence, name, self.architecture.to_string()) }
+    }
+}

@@ -1,0 +1,197 @@
+//! Runs the smoke suite on each variant, on every device that can take it, and records the evidence.
+
+mod bisect;
+mod device;
+pub mod evidence;
+pub mod kit;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::build::{Builder, Built};
+use crate::cache::{self, Blob, key};
+use crate::cargo::{self, Part};
+use crate::plan::Variant;
+use crate::target::Architecture;
+use device::{Card, Device};
+use evidence::{Evidence, Kind, Run, Verdict, read_json};
+
+const RECORD: &str = "evidence.json";
+
+/// A library, and what running it showed.
+pub struct Smoked {
+    pub built: Built,
+    pub evidence: Evidence,
+}
+
+struct Smoker<'a> {
+    builder: Builder<'a>,
+    cards: Vec<Card>,
+}
+
+impl Smoked {
+    pub fn verdict(&self) -> Verdict {
+        self.evidence.verdict(&self.built)
+    }
+}
+
+/// Builds and smokes the plan's variants, and demotes the modules that a compiler got wrong.
+pub fn smoke(builder: Builder, later: &[Part]) -> Result<Vec<Smoked>> {
+    let has_cuda = builder.plan.variants.iter().any(|variant| variant.cuda().is_some());
+    let simulator = (has_cuda && simulates()).then_some(cargo::simulator as Part);
+    let parts: Vec<_> =
+        simulator.into_iter().chain([cargo::smoke_suite as Part]).chain(later.iter().copied()).collect();
+    let built = builder.build(&builder.plan.variants, &parts)?;
+
+    let smoker = Smoker { builder, cards: if has_cuda { Card::all() } else { Vec::new() } };
+    let evidence = builder.workshop.jobs.map(&built, |built| smoker.evidence(built, None))?;
+    let mut smoked: Vec<_> =
+        built.into_iter().zip(evidence).map(|(built, evidence)| Smoked { built, evidence }).collect();
+    for variant in &mut smoked {
+        // One incurable failure stops the build, so bisecting more would only delay the news.
+        if !bisect::cure(&smoker, variant)? {
+            break;
+        }
+    }
+    for Smoked { built, evidence } in &smoked {
+        builder.publish(built)?;
+        cache::write(&builder.folder(&built.variant).join(RECORD), &serde_json::to_vec(evidence)?)?;
+    }
+    Ok(smoked)
+}
+
+/// The variants with the evidence that `smoke` recorded, which must be for the libraries as they are now.
+pub fn as_recorded(builder: Builder) -> Result<Vec<Smoked>> {
+    let smoked = |(built, evidence): (Built, Option<Evidence>)| {
+        let missing = || format!("this build of {} has not been smoked: run `cargo xtask smoke`", built.variant.id());
+        Ok(Smoked { evidence: evidence.with_context(missing)?, built })
+    };
+    rebuild(builder, &[cargo::program])?.into_iter().map(smoked).collect()
+}
+
+/// Builds the plan's variants as the last smoke run left them, with its evidence where that is for the same library.
+fn rebuild(builder: Builder, later: &[Part]) -> Result<Vec<(Built, Option<Evidence>)>> {
+    let record = |variant: &Variant| read_json::<Evidence>(&builder.folder(variant).join(RECORD)).ok();
+    let mut variants = builder.plan.variants.clone();
+    for variant in &mut variants {
+        if let (Some(record), Variant::Cuda(cuda)) = (record(variant), variant) {
+            for demotion in record.demotions {
+                cuda.cicc.entry(demotion.module).and_modify(|level| *level = demotion.to.min(*level));
+            }
+        }
+    }
+    let with_record = |built: Built| {
+        let record = record(&built.variant).filter(|record| record.sha256 == built.library.sha256);
+        (built, record)
+    };
+    Ok(builder.build(&variants, later)?.into_iter().map(with_record).collect())
+}
+
+/// Adds the runs that smoke kits returned in `files`. Evidence for another build of a variant is an error.
+pub fn merge(smoked: &mut [Smoked], files: &[PathBuf]) -> Result<()> {
+    for file in files {
+        for Evidence { id, sha256, runs, .. } in read_json::<Vec<Evidence>>(file)? {
+            let Some(Smoked { evidence, .. }) = smoked.iter_mut().find(|known| known.evidence.id == id) else {
+                continue;
+            };
+            let (file, ours) = (file.display(), &evidence.sha256);
+            ensure!(sha256 == *ours, "{file} is about another {id} ({sha256}, not {ours}): make and run a new kit");
+            evidence.runs.extend(runs);
+        }
+    }
+    Ok(())
+}
+
+/// Fails if a variant did. A release must also have run every variant, at the levels that variants.toml gives.
+pub fn gate(smoked: &[Smoked], release: bool) -> Result<()> {
+    let mut failures = Vec::new();
+    for variant in smoked {
+        let id = &variant.evidence.id;
+        let demotions = variant.evidence.demotions.iter().map(|demotion| {
+            let evidence::Demotion { module, from, to, cause, pin } = demotion;
+            format!("{id}: module {module} was demoted from cicc {from} to {to}, after {cause}\nPin it in variants.toml:\n\n{pin}")
+        });
+        let mut doubts: Vec<_> = demotions.collect();
+        match variant.verdict() {
+            Verdict::Passed => {}
+            Verdict::NotRun => doubts.push(format!("{id} is left out, since this machine cannot run it")),
+            Verdict::Failed(failure) => failures.push(format!("{id} failed {failure}")),
+        }
+        for doubt in doubts {
+            if release {
+                failures.push(format!("--release refuses this: {doubt}"))
+            } else {
+                eprintln!("warning: {doubt}")
+            }
+        }
+    }
+    if !failures.is_empty() {
+        bail!(failures.join("\n"));
+    }
+    Ok(())
+}
+
+pub fn simulates() -> bool {
+    std::env::var_os("KILN_SIMULATE").is_some()
+}
+
+impl Smoker<'_> {
+    /// Runs the suite, or one `case` of it, on each device.
+    fn evidence(&self, built: &Built, case: Option<&str>) -> Result<Evidence> {
+        let runs = self.trials(built)?.into_iter().map(|(device, library)| self.run(built, &device, &library, case));
+        Ok(Evidence::new(built.variant.id(), built.library.sha256.clone(), runs.collect::<Result<_>>()?))
+    }
+
+    /// Each device for a variant, with the library that it runs.
+    fn trials(&self, built: &Built) -> Result<Vec<(Device, Blob)>> {
+        let shipped = |device| (device, built.library.clone());
+        let cuda = match &built.variant {
+            Variant::Cpu(level) => return Ok(Device::cpus(*level).into_iter().map(shipped).collect()),
+            Variant::Cuda(cuda) => cuda,
+        };
+        let mut trials = Vec::new();
+        let major = cuda.toolkit.version.major;
+        if simulates() {
+            trials.push(shipped(Device::simulated(self.builder.workshop, cuda, &format!("{major}.0"))?));
+        }
+        for card in self.cards.iter().filter(|card| card.accepts(major)) {
+            let library = library_for(self.builder, built, card.architecture)?;
+            trials.extend(library.map(|(evidence, library)| (card.device(evidence), library)));
+        }
+        Ok(trials)
+    }
+
+    /// Only a pass is cached: a failure may be the machine's.
+    fn run(&self, built: &Built, device: &Device, library: &Blob, case: Option<&str>) -> Result<Run> {
+        let (cache, suite) = (&self.builder.workshop.cache, cargo::smoke_suite(self.builder.workshop)?);
+        let key = key((&suite.sha256, library, device.evidence, &device.name, &device.identity, case));
+        if let Some(run) = cache.recall(&key) {
+            return Ok(run);
+        }
+        cache.load(library)?;
+        let run = device.run(&suite.path, &cache.path(library), case)?;
+        announce(&built.variant.id(), &run);
+        if run.failure().is_none() {
+            cache.remember(&key, &run)?;
+        }
+        Ok(run)
+    }
+}
+
+/// The library that can run `built`'s kernels on a card: the shipped one, or else a proxy.
+fn library_for(builder: Builder, built: &Built, card: Architecture) -> Result<Option<(Kind, Blob)>> {
+    let Some(cuda) = built.variant.cuda().filter(|cuda| !cuda.architecture.runs_on(card)) else {
+        return Ok(Some((Kind::Native, built.library.clone())));
+    };
+    let explain = |reason: &anyhow::Error| {
+        let reason = format!("{reason:#}").lines().take(2).collect::<Vec<_>>().join(": ");
+        eprintln!("{} has no proxy for {card}: {reason}", cuda.id());
+    };
+    Ok(builder.proxy(built, cuda, card)?.inspect_err(explain).ok().map(|proxy| (Kind::Proxy, proxy)))
+}
+
+fn announce(id: &str, run: &Run) {
+    let outcome = if run.failure().is_none() { "passed" } else { "FAILED" };
+    eprintln!("smoked {id} in {:.1} s: {outcome} ({}, {})", run.seconds, run.evidence, run.device);
+}

@@ -1,0 +1,117 @@
+//! CUDA toolkits: pinned ones, which are fetched into the cache, and installed ones.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+use cargo_metadata::semver::Version;
+
+use crate::cache::{key, renew};
+use crate::cargo;
+use crate::matrix::{Matrix, Pin};
+use crate::target::Architecture;
+use crate::workshop::{Workshop, command, run};
+
+/// Variables through which the caller's shell would change what nvcc makes, unseen by the cache.
+const HIDDEN_INPUTS: [&str; 7] = [
+    "NVCC_PREPEND_FLAGS",
+    "NVCC_APPEND_FLAGS",
+    "PTXAS_FLAGS",
+    "CUDAFE_FLAGS",
+    "INCLUDES",
+    "CPATH",
+    "CPLUS_INCLUDE_PATH",
+];
+
+#[derive(Clone, Debug)]
+pub struct Toolkit {
+    pub version: Version,
+    /// All that it can target.
+    pub architectures: Vec<Architecture>,
+    pub root: PathBuf,
+    /// Stands for the compiler in cache keys.
+    pub identity: String,
+    /// The channel and packages of a pinned toolkit.
+    download: Option<(String, BTreeMap<String, String>)>,
+}
+
+impl Toolkit {
+    /// A version that `matrix` pins, or the folder of an installed toolkit. Nothing is fetched yet.
+    pub fn named(workshop: &Workshop, matrix: &Matrix, name: &str) -> Result<Self> {
+        if name.contains('/') {
+            return Self::installed(name.as_ref()).with_context(|| format!("{name} holds no working CUDA toolkit"));
+        }
+        let Some((version, pin)) = matrix.pins.iter().find(|(version, _)| version.to_string() == name) else {
+            let pinned = matrix.pins.keys().map(Version::to_string).collect::<Vec<_>>().join(", ");
+            bail!("toolkit {name} is not pinned: use one of {pinned}, a toolkit's folder, or `cargo xtask pin {name}`");
+        };
+        Ok(Self::pinned(workshop, &matrix.channel, version, pin))
+    }
+
+    pub fn pinned(workshop: &Workshop, channel: &str, version: &Version, pin: &Pin) -> Self {
+        let identity = key(&pin.packages);
+        Self {
+            version: version.clone(),
+            architectures: pin.targets.clone(),
+            root: workshop.cache.toolkits_folder().join(format!("{version}-{}", &identity[..12])),
+            identity,
+            download: Some((channel.to_owned(), pin.packages.clone())),
+        }
+    }
+
+    pub fn installed(root: &Path) -> Result<Self> {
+        let root = root.canonicalize()?;
+        let banner = run(&mut command!(&root, "{root}/bin/nvcc --version"))?;
+        let version = banner.split_whitespace().find_map(|word| word.strip_prefix('V')?.parse().ok());
+        let targets = run(&mut command!(&root, "{root}/bin/nvcc --list-gpu-code"))?;
+        let mut architectures: Vec<_> = targets.lines().filter_map(|line| line.parse().ok()).collect();
+        architectures.sort();
+        let version = version.context("its nvcc names no version")?;
+        Ok(Self { version, architectures, identity: key((&root, banner)), root, download: None })
+    }
+
+    /// Fetches the toolkit if the cache lacks it, and checks that it accepts the host's compiler.
+    pub fn provide(&self, workshop: &Workshop) -> Result<()> {
+        if let Some((channel, packages)) = &self.download
+            && renew(&self.root).is_err()
+        {
+            self.fetch(workshop, channel, packages).with_context(|| format!("cannot fetch nvcc {}", self.version))?;
+        }
+        workshop.cache.step(&key(("host compiler", &self.identity, &workshop.cpp.version)), || {
+            let check = run(self.nvcc(workshop).args(["-E", "-x", "cu", "/dev/null", "-o", "/dev/null"]));
+            let (version, host) = (&self.version, &workshop.cpp.version);
+            check.map(drop).with_context(|| format!("nvcc {version} does not work with {host}: name another in CXX"))
+        })
+    }
+
+    fn fetch(&self, workshop: &Workshop, channel: &str, packages: &BTreeMap<String, String>) -> Result<()> {
+        let turn = File::open(workshop.cache.toolkits_folder())?;
+        turn.lock()?;
+        if self.root.exists() {
+            return Ok(());
+        }
+        let fetcher = workshop.jobs.one(|| cargo::fetcher(workshop))?.path;
+        eprintln!("fetching nvcc {} from {channel}", self.version);
+        let scratch = workshop.cache.scratch()?;
+        let folder = scratch.path().join("toolkit");
+        let pins = packages.iter().map(|(file, sha256)| format!("{file}={sha256}"));
+        run(&mut command!(&workshop.root, "{fetcher} {channel} {folder} {pins...}"))?;
+        Ok(fs::rename(folder, &self.root)?)
+    }
+
+    pub fn nvcc(&self, workshop: &Workshop) -> Command {
+        let mut nvcc = self.tool("nvcc");
+        nvcc.arg("-ccbin").arg(&workshop.cpp.path);
+        nvcc
+    }
+
+    pub fn tool(&self, name: &str) -> Command {
+        let mut command = Command::new(self.root.join("bin").join(name));
+        for variable in HIDDEN_INPUTS {
+            command.env_remove(variable);
+        }
+        command
+    }
+}
