@@ -1,0 +1,44 @@
+//! `kiln logits`.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::model::Model;
+
+#[derive(clap::Args)]
+pub struct Logits {
+    #[command(flatten)]
+    model: Model,
+    /// Token ids, separated by commas
+    #[arg(long, required = true, value_name = "1,5,9", value_delimiter = ',', value_parser = token_id)]
+    tokens: Vec<u32>,
+    /// Receives little-endian f32, tokens × vocabulary
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// Feed one token at a time, through the decode path
+    #[arg(long)]
+    step: bool,
+}
+
+impl Logits {
+    pub fn run(self) -> Result<()> {
+        let [model, out] = [&self.model.path, &self.out].map(|path| fs::canonicalize(path).ok());
+        ensure!(out.is_none() || out != model, "--out would overwrite the model");
+        let mut engine = self.model.load(&self.model.options())?;
+        // The file is made with the first row, so a request that is refused leaves an earlier result alone.
+        let mut file = None;
+        let mut write = |rows: &[f32]| match &mut file {
+            None => file.insert(File::create(&self.out)?).write_all(bytemuck::cast_slice(rows)),
+            Some(file) => file.write_all(bytemuck::cast_slice(rows)),
+        };
+        let failure = || format!("cannot write {}", self.out.display());
+        engine.logits(&self.tokens, self.step, |rows| write(rows).with_context(failure))
+    }
+}
+
+fn token_id(text: &str) -> Result<u32, &'static str> {
+    text.trim().parse().map_err(|_| "expected token ids, separated by commas")
+}

@@ -1,0 +1,46 @@
+//! The `kiln` program: one module for each command.
+
+mod bench;
+mod chat;
+mod console;
+mod logits;
+mod model;
+mod reply;
+mod run;
+mod sampling;
+mod tokenize;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Runs language models on the best engine for this machine
+#[derive(Parser)]
+#[command(name = "kiln", version)]
+enum Command {
+    /// Answer a prompt, or chat
+    Run(run::Run),
+    /// Measure prefill and decode speed
+    Bench(bench::Bench),
+    /// Write the logits at each position of a token sequence
+    Logits(logits::Logits),
+    /// Print the tokens of standard input as a JSON array
+    Tokenize(tokenize::Tokenize),
+}
+
+fn main() -> ExitCode {
+    kiln_loader::become_worker_if_asked();
+    let outcome = match Command::parse() {
+        Command::Run(command) => command.run(),
+        Command::Bench(command) => command.run(),
+        Command::Logits(command) => command.run(),
+        Command::Tokenize(command) => command.run(),
+    };
+    match outcome {
+        Err(error) if !error.is::<console::Closed>() => {
+            console::note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}

@@ -1,0 +1,61 @@
+//! The arguments that name a model and say how to load it.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use kiln_gguf::Gguf;
+use kiln_loader::{Engine, Install, Options};
+use kiln_model::Plan;
+use kiln_text::Tokenizer;
+
+use crate::console;
+
+#[derive(clap::Args)]
+pub struct Model {
+    /// A GGUF file
+    #[arg(value_name = "MODEL")]
+    pub path: PathBuf,
+    /// The context's size in tokens [default: 8192, or what the model and the prompt call for]
+    #[arg(long, value_name = "N", help_heading = "Engine")]
+    ctx: Option<NonZeroUsize>,
+    /// CPU threads [default: the cores that Kiln may use]
+    #[arg(long, value_name = "N", help_heading = "Engine")]
+    threads: Option<NonZeroUsize>,
+    /// Use this variant, such as cuda_v12/sm_86 or cpu/x86-64-v3
+    #[arg(long, value_name = "ID", env = "KILN_VARIANT", help_heading = "Engine")]
+    variant: Option<String>,
+    /// Fail rather than fall back to the CPU
+    #[arg(long, help_heading = "Engine")]
+    require_gpu: bool,
+}
+
+impl Model {
+    pub fn options(&self) -> Options {
+        Options {
+            context: self.ctx.map(usize::from),
+            threads: self.threads.map(usize::from),
+            variant: self.variant.clone().filter(|id| !id.is_empty()),
+            require_gpu: self.require_gpu,
+            ..Options::default()
+        }
+    }
+
+    pub fn load(&self, options: &Options) -> Result<Engine> {
+        Engine::open(&Install::of_this_program()?, &self.path, options, console::note)
+    }
+
+    /// The most tokens that the context can come to hold.
+    pub fn longest_context(&self, gguf: &Gguf) -> Result<usize> {
+        let trained = || Ok(Plan::read(gguf).with_context(|| cannot_load(&self.path))?.trained_context as usize);
+        self.ctx.map_or_else(trained, |context| Ok(context.get()))
+    }
+}
+
+pub fn tokenizer(path: &Path, gguf: &Gguf) -> Result<Tokenizer> {
+    Tokenizer::new(gguf).with_context(|| cannot_load(path))
+}
+
+fn cannot_load(path: &Path) -> String {
+    format!("cannot load {}", path.display())
+}
