@@ -1,0 +1,90 @@
+"""Logits against llama.cpp's, which are taken on each model's F32 twin: the same values, unquantised."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import tiny_models
+from harness import Harness, Verdict
+
+FAMILIES = ["llama", "qwen2", "qwen3", "qwen3moe"]
+TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "IQ3_S", "IQ4_XS"]
+SHORT, LONG = 48, 600  # The long sequence crosses prefill chunks.
+
+# Limits on the median position's normalised squared error. The cache is F16, so F32 shares that limit.
+LIMITS = {"F32": 2e-5, "F16": 2e-5, "BF16": 5e-4}
+QUANTISED_LIMIT = 1e-2
+# No position may be worse than this many limits, unless rounding can flip a choice of experts.
+OUTLIER = 20
+
+JOKE = "Hello! Can you tell me a short joke?"
+CHAT = [
+    {"role": "user", "content": JOKE},
+    {"role": "assistant", "content": "Why did the scarecrow win a prize? He was outstanding in his field."},
+]
+
+
+def errors(path: Path, reference: np.ndarray) -> np.ndarray:
+    """The normalised squared error at each position."""
+    actual = np.fromfile(path, "<f4").astype(np.float64).reshape(reference.shape)
+    return np.square(actual - reference).sum(1) / np.square(reference).sum(1)
+
+
+def judge(case: str, runs: dict[str, np.ndarray], kind: str, has_experts: bool) -> Verdict:
+    """Passes if each run's errors are within the type's limits. NaN never is."""
+    limit = LIMITS.get(kind.upper(), QUANTISED_LIMIT)
+    ceiling = 1.0 if has_experts else OUTLIER * limit
+    failed = [name for name, run in runs.items() if not (np.median(run) <= limit and run.max() <= ceiling)]
+    median, worst = (np.max([measure(run) for run in runs.values()]) for measure in (np.median, np.max))
+    detail = f"median {median:.0e} of {limit:.0e}, worst {worst:.0e}, {len(runs)} runs"
+    return Verdict(case, bool(runs) and not failed, "; ".join([detail, *failed]))
+
+
+def compare(h: Harness, case: str, model: Path, twin: Path, tokens: list[int], kind: str) -> Verdict:
+    ids, out = ",".join(map(str, tokens)), h.scratch / "logits.f32"
+    h.oracle("logits", twin, ids, out)
+    reference = np.fromfile(out, "<f4").astype(np.float64).reshape(len(tokens), -1)
+    runs = {}
+    for variant in h.variants:
+        for mode in ([], ["--step"]):
+            out.unlink()
+            gpu = [] if variant.startswith("cpu/") else ["--require-gpu"]
+            h.kiln("logits", model, "--tokens", ids, "--out", out, "--variant", variant, *gpu, *mode)
+            runs[" ".join([variant, *mode])] = errors(out, reference)
+    return judge(case, runs, kind, "moe" in case)
+
+
+def random_tokens(count: int, seed: int) -> list[int]:
+    return np.random.default_rng(seed).integers(0, tiny_models.VOCAB, count).tolist()
+
+
+def tiny(h: Harness) -> Iterator[Verdict]:
+    model, twin = h.scratch / "model.gguf", h.scratch / "twin.gguf"
+    for family in FAMILIES:
+        for seed, kind in enumerate(TYPES, 1):
+            tiny_models.write(family, str(model), kind, seed)
+            tiny_models.write(family, str(twin), kind, seed, dequantized=True)
+            yield compare(h, f"{family} {kind}", model, twin, random_tokens(SHORT, seed), kind)
+            if kind == "Q4_K":
+                yield compare(h, f"{family} {kind} twin, {LONG} tokens", twin, twin, random_tokens(LONG, seed), "F32")
+
+
+def smollm2(h: Harness) -> Iterator[Verdict]:
+    twin = h.scratch / "twin.gguf"
+    for kind in ("f16", "q8_0", "q4_k_m"):
+        model = h.smollm2(kind)
+        h.oracle("bin", "quantize", "--allow-requantize", model, twin, "F32")
+        tokens = json.loads(h.kiln("tokenize", model, "--chat", stdin=json.dumps(CHAT)))
+        yield compare(h, kind, model, twin, tokens, kind)
+
+
+def joke(h: Harness) -> Iterator[Verdict]:
+    """At F16, the greedy answer is llama.cpp's to the letter. Rounding lets quantised ones differ."""
+    options = ["--jinja", "-st", "--no-display-prompt", "--temp", 0, "-n", 100, "-p", JOKE]
+    expected = h.oracle("bin", "completion", "-m", h.smollm2("f16"), *options).replace("[end of text]", "").strip()
+    for kind in ("f16", "q8_0", "q4_k_m"):
+        answer = h.kiln("run", h.smollm2(kind), JOKE, "--temp", 0, "-n", 100).strip()
+        passed = answer == expected if kind == "f16" else bool(re.search(r"\b(Why|What) .+\?.*\w", answer, re.DOTALL))
+        yield Verdict(kind, passed, repr(answer))
