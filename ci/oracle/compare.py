@@ -10,7 +10,7 @@ import text
 from harness import Harness, Verdict
 
 CHECKS: dict[str, Callable[[Harness], Iterator[Verdict]]] = {
-    check.__name__: check for check in (text.tokenizers, text.templates, logits.tiny, logits.smollm2, logits.joke)
+    check.__name__: check for check in (text.tokenizers, text.templates, logits.tiny, logits.smollm2)
 }
 
 

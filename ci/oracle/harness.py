@@ -36,13 +36,11 @@ class Harness:
     def oracle(self, *arguments: object) -> str:
         return call(self.shared / "oracle/oracle.sh", *arguments)
 
-    def smollm2(self, kind: str) -> Path:
-        return Path(self.oracle("smollm2", kind).strip())
-
     @cached_property
     def variants(self) -> list[str]:
         """Every installed CPU variant that this machine runs, and the variant of each GPU."""
         doctor = json.loads(self.kiln("doctor", "--json"))
         manifest = json.loads((self.program.resolve().parents[1] / "lib/kiln/manifest.json").read_text())
-        cpu = [v["id"] for v in manifest["variants"] if v["id"].startswith("cpu/") and v["id"] <= doctor["cpu"]["variant"]]
+        installed = [variant["id"] for variant in manifest["variants"]]
+        cpu = [name for name in installed if name.startswith("cpu/") and name <= doctor["cpu"]["variant"]]
         return sorted({*cpu, *(gpu["variant"] for gpu in doctor["gpus"] if gpu["variant"])})

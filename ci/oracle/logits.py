@@ -1,7 +1,6 @@
 """Logits against llama.cpp's, which are taken on each model's F32 twin: the same values, unquantised."""
 
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +19,9 @@ QUANTISED_LIMIT = 1e-2
 OUTLIER = 20
 
 JOKE = "Hello! Can you tell me a short joke?"
+END_OF_TURN = 2
+# SmolLM2's types, and how close two logits must be for rounding to decide between them.
+TIES = {"f16": 0.02, "q8_0": 0.5, "q4_k_m": 0.5}
 CHAT = [
     {"role": "user", "content": JOKE},
     {"role": "assistant", "content": "Why did the scarecrow win a prize? He was outstanding in his field."},
@@ -42,14 +44,19 @@ def judge(case: str, runs: dict[str, np.ndarray], kind: str, has_experts: bool) 
     return Verdict(case, bool(runs) and not failed, "; ".join([detail, *failed]))
 
 
+def reference_logits(h: Harness, twin: Path, tokens: list[int]) -> np.ndarray:
+    out = h.scratch / "reference.f32"
+    h.oracle("logits", twin, ",".join(map(str, tokens)), out)
+    return np.fromfile(out, "<f4").astype(np.float64).reshape(len(tokens), -1)
+
+
 def compare(h: Harness, case: str, model: Path, twin: Path, tokens: list[int], kind: str) -> Verdict:
     ids, out = ",".join(map(str, tokens)), h.scratch / "logits.f32"
-    h.oracle("logits", twin, ids, out)
-    reference = np.fromfile(out, "<f4").astype(np.float64).reshape(len(tokens), -1)
+    reference = reference_logits(h, twin, tokens)
     runs = {}
     for variant in h.variants:
         for mode in ([], ["--step"]):
-            out.unlink()
+            out.unlink(missing_ok=True)
             gpu = [] if variant.startswith("cpu/") else ["--require-gpu"]
             h.kiln("logits", model, "--tokens", ids, "--out", out, "--variant", variant, *gpu, *mode)
             runs[" ".join([variant, *mode])] = errors(out, reference)
@@ -71,20 +78,21 @@ def tiny(h: Harness) -> Iterator[Verdict]:
                 yield compare(h, f"{family} {kind} twin, {LONG} tokens", twin, twin, random_tokens(LONG, seed), "F32")
 
 
+def joke(h: Harness, model: Path, twin: Path, kind: str) -> Verdict:
+    """Each token of the greedy answer, and its end, must be llama.cpp's choice or nearly tie with it."""
+    answer = h.kiln("run", model, JOKE, "--temp", 0, "-n", 200).removesuffix("\n")
+    prompt = json.loads(h.kiln("tokenize", model, "--chat", stdin=json.dumps(CHAT[:1])))
+    reply = [*json.loads(h.kiln("tokenize", model, stdin=answer)), END_OF_TURN]
+    rows = reference_logits(h, twin, prompt + reply)[len(prompt) - 1 : -1]
+    shortfall = (rows.max(1) - rows[np.arange(len(reply)), reply]).max()
+    return Verdict(f"{kind} joke", shortfall <= TIES[kind], f"at most {shortfall:.3f} below the best: {answer!r}")
+
+
 def smollm2(h: Harness) -> Iterator[Verdict]:
     twin = h.scratch / "twin.gguf"
-    for kind in ("f16", "q8_0", "q4_k_m"):
-        model = h.smollm2(kind)
+    for kind in TIES:
+        model = Path(h.oracle("smollm2", kind).strip())
         h.oracle("bin", "quantize", "--allow-requantize", model, twin, "F32")
         tokens = json.loads(h.kiln("tokenize", model, "--chat", stdin=json.dumps(CHAT)))
         yield compare(h, kind, model, twin, tokens, kind)
-
-
-def joke(h: Harness) -> Iterator[Verdict]:
-    """At F16, the greedy answer is llama.cpp's to the letter. Rounding lets quantised ones differ."""
-    options = ["--jinja", "-st", "--no-display-prompt", "--temp", 0, "-n", 100, "-p", JOKE]
-    expected = h.oracle("bin", "completion", "-m", h.smollm2("f16"), *options).replace("[end of text]", "").strip()
-    for kind in ("f16", "q8_0", "q4_k_m"):
-        answer = h.kiln("run", h.smollm2(kind), JOKE, "--temp", 0, "-n", 100).strip()
-        passed = answer == expected if kind == "f16" else bool(re.search(r"\b(Why|What) .+\?.*\w", answer, re.DOTALL))
-        yield Verdict(kind, passed, repr(answer))
+        yield joke(h, model, twin, kind)
