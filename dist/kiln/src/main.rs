@@ -3,6 +3,7 @@
 mod bench;
 mod chat;
 mod console;
+mod doctor;
 mod logits;
 mod model;
 mod reply;
@@ -20,6 +21,8 @@ use clap::Parser;
 enum Command {
     /// Answer a prompt, or chat
     Run(run::Run),
+    /// Show which variant each GPU and the CPU get, and why
+    Doctor(doctor::Doctor),
     /// Measure prefill and decode speed
     Bench(bench::Bench),
     /// Write the logits at each position of a token sequence
@@ -32,6 +35,7 @@ fn main() -> ExitCode {
     kiln_loader::become_worker_if_asked();
     let outcome = match Command::parse() {
         Command::Run(command) => command.run(),
+        Command::Doctor(command) => command.run(),
         Command::Bench(command) => command.run(),
         Command::Logits(command) => command.run(),
         Command::Tokenize(command) => command.run(),

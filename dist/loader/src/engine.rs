@@ -15,7 +15,7 @@ use crate::probe::{NEVER, Probe};
 use crate::protocol::Request;
 use crate::{cpu, placement};
 
-/// A default context starts here, unless the model was trained on less or the request needs more.
+/// A default context starts here, unless the request needs more or the model was trained on less.
 const DEFAULT_CONTEXT: usize = 8192;
 /// Rather than go below this, the model moves to another device.
 const LEAST_CONTEXT: usize = 512;
@@ -29,7 +29,7 @@ const SLOWEST_DISK: u64 = 5 << 20;
 pub struct Options {
     /// The tokens that each sequence can hold. By default, the largest sensible number that fits.
     pub context: Option<usize>,
-    /// The least that a default context may be.
+    /// The least that a default context may be, within the one that the model was trained on.
     pub needed: usize,
     pub sequences: usize,
     /// CPU threads. By default, the physical cores that the process may use.
@@ -85,7 +85,7 @@ impl Engine {
         if !options.require_gpu && !probe.named_gpu() {
             devices.push(Device::cpu(cpu::detect()));
         }
-        let context = options.context.unwrap_or(model.trained_context.min(DEFAULT_CONTEXT).max(options.needed));
+        let context = options.context.unwrap_or(options.needed.max(DEFAULT_CONTEXT).min(model.trained_context));
         let options = options.clone();
         let mut engine = Self { model, options, probe, devices, serving: None, variant: String::new(), context };
         engine.load()?;
