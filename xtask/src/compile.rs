@@ -171,20 +171,4 @@ fn without_statistics(error: anyhow::Error) -> anyhow::Error {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_kernel_gets_its_own_figures() {
-        let log = "ptxas info    : Compiling entry function 'tile' for 'sm_50'\n\
-                   ptxas info    : Function properties for tile\n    \
-                   24 bytes stack frame, 16 bytes spill stores, 20 bytes spill loads\n\
-                   ptxas info    : Used 255 registers, used 1 barriers, 4096 bytes smem, 352 bytes cmem[0]\n\
-                   ptxas info    : Compiling entry function 'add' for 'sm_50'\n    \
-                   0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads\n\
-                   ptxas info    : Used 8 registers, used 0 barriers\n";
-        let found = resources(log);
-        assert_eq!(found["tile"], Resources { registers: 255, static_shared_bytes: 4096, spill_bytes: 16 });
-        assert_eq!(found["add"], Resources { registers: 8, ..Resources::default() });
-    }
-}
+mod tests;

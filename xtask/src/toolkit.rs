@@ -115,3 +115,38 @@ impl Toolkit {
         command
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pinned() -> (Workshop, Matrix, Toolkit) {
+        let workshop = Workshop::open().unwrap();
+        let matrix = Matrix::read(&workshop.root.join("variants.toml")).unwrap();
+        let toolkit = Toolkit::named(&workshop, &matrix, "13.0.88").unwrap();
+        (workshop, matrix, toolkit)
+    }
+
+    #[test]
+    #[ignore = "needs the pinned toolkits"]
+    fn an_installed_toolkit_tells_its_version_and_checks_the_host_compiler() {
+        let (mut workshop, matrix, pinned) = pinned();
+        pinned.provide(&workshop).unwrap();
+        let installed = Toolkit::named(&workshop, &matrix, pinned.root.to_str().unwrap()).unwrap();
+        assert_eq!((&installed.version, &installed.architectures), (&pinned.version, &pinned.architectures));
+
+        workshop.cpp = crate::workshop::HostCompiler { path: "/bin/false".into(), version: "false 1.0".into() };
+        assert!(installed.provide(&workshop).unwrap_err().to_string().contains("does not work with false 1.0"));
+    }
+
+    #[test]
+    #[ignore = "needs conda-forge"]
+    fn a_package_that_misses_its_pin_is_not_unpacked() {
+        let (workshop, matrix, toolkit) = pinned();
+        let mut pin = matrix.pins[&toolkit.version].clone();
+        pin.packages.values_mut().for_each(|sha256| *sha256 = "0".repeat(64));
+        let forged = Toolkit::pinned(&workshop, &matrix.channel, &toolkit.version, &pin);
+        assert!(format!("{:#}", forged.provide(&workshop).unwrap_err()).contains("but its pin is 0000"));
+        assert!(!forged.root.exists());
+    }
+}
