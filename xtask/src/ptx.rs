@@ -7,7 +7,9 @@ const PRIVATE_PREFIXES: [&str; 2] = ["_INTERNAL_", "_GLOBAL__N__"];
 
 /// `ptx` as it would be wherever `folder`, which holds the sources, lay.
 pub fn relocate(ptx: &str, folder: &Path) -> String {
-    let mut ptx = ptx.replace(&format!("\"{}/", folder.display()), "\"");
+    let as_in_ptx = |&byte: &u8| if byte.is_ascii() { char::from(byte).into() } else { format!("\\{byte:o}") };
+    let folder: String = folder.as_os_str().as_encoded_bytes().iter().map(as_in_ptx).collect();
+    let mut ptx = ptx.replace(&format!("\"{folder}/"), "\"");
     for prefix in PRIVATE_PREFIXES {
         let is_checksum = |digits: &&str| digits.bytes().all(|digit| digit.is_ascii_hexdigit());
         if let Some(checksum) = ptx.split(prefix).skip(1).find_map(|rest| rest.get(..8).filter(is_checksum)) {
