@@ -9,7 +9,7 @@ use super::block::{Bytes, fill_lane};
 use super::vector::{Element, Floats, LANES, TILE, Words, prefetch};
 
 /// How far ahead of its reads a kernel asks for memory, in bytes.
-pub const LOOKAHEAD: usize = 4096;
+pub const LOOKAHEAD: usize = 8192;
 
 /// Adds to each of `sums` the strip `columns` times the next input. The inputs start `stride` values apart.
 pub fn accumulate<E: Element>(columns: &[[E; LANES]], inputs: &[f32], stride: usize, sums: &mut [Floats]) {
@@ -62,11 +62,11 @@ impl<E: Element> Product for FloatProduct<E> {
 
     /// With a cache line of padding, lest the inputs of a tile compete for one set of the cache.
     fn encoded_words(&self, columns: usize) -> usize {
-        columns + 16
+        columns.next_multiple_of(LANES) + 16
     }
 
-    fn encode(&self, input: &[f32], encoded: &mut [u32]) {
-        encoded[..input.len()].copy_from_slice(cast_slice(input));
+    fn encode(&self, input: &[Floats], encoded: &mut [u32]) {
+        encoded[..input.len() * LANES].copy_from_slice(cast_slice(input));
     }
 
     fn multiply(&self, strip: &[Bytes], inputs: &[u32], _: &mut Vec<Words>, outputs: &mut [Floats]) {

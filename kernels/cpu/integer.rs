@@ -3,7 +3,7 @@
 //! An input is encoded in *spans* that share a scale. A span holds that scale and then, for each group of weights, a
 //! word that corrects for the format's zero or minimum, and the group's rounded values.
 
-use std::array::{from_fn, from_mut};
+use std::array::from_fn;
 use std::marker::PhantomData;
 
 use bytemuck::{Zeroable, cast_slice_mut, must_cast as cast};
@@ -16,12 +16,20 @@ use super::vector::{Dot, Floats, LANES, TILE, Words, prefetch};
 /// From this many inputs on, a strip is decoded once into a panel, rather than once for each input.
 const PANEL_FROM: usize = 3;
 
+/// The most inputs that share a scale. Half a large block rounds more finely than a whole one, for 1% of the speed.
+const LONGEST_SPAN: usize = 128;
+
 /// The sizes that follow from a format.
 trait Sizes: Quantised {
     const BLOCK: usize = Self::FORMAT.block_values();
     const BLOCK_BYTES: usize = Self::FORMAT.block_bytes();
-    /// The inputs that share a scale. Half a large block costs 1% in speed, and rounds more finely than a whole one.
-    const SPAN: usize = if Self::BLOCK > 128 { 128 } else { Self::BLOCK };
+    const SPAN: usize = if Self::BLOCK > LONGEST_SPAN { LONGEST_SPAN } else { Self::BLOCK };
+    const SPANS: usize = Self::BLOCK / Self::SPAN;
+    const GROUPS: usize = Self::BLOCK / Self::GROUP;
+    /// A group's share of a strip.
+    const GROUP_BYTES: usize = (Self::BLOCK_BYTES * LANES).div_ceil(Self::GROUPS);
+    /// The prefetches for each group of a panel, by which four passes fetch a strip.
+    const FETCHES: usize = Self::GROUP_BYTES.div_ceil(4 * 64);
     /// The words of four codes, or of four inputs, in a group.
     const QUADS: usize = Self::GROUP / 4;
     const SPAN_WORDS: usize = 1 + Self::SPAN / Self::GROUP * (1 + Self::QUADS);
@@ -31,6 +39,11 @@ trait Sizes: Quantised {
 
 impl<F: Quantised> Sizes for F {}
 
+/// Where a product gets its weights.
+trait Source: Copy {
+    fn group(self, block: usize, group: usize) -> impl Group;
+}
+
 /// One group of weights of each row of a strip.
 trait Group {
     /// The eight codes from `4 * quad` on.
@@ -39,40 +52,54 @@ trait Group {
     fn minimum(&self) -> Floats;
 }
 
-/// A group that is decoded as it is read.
-struct Packed<'a, F> {
-    block: Block<'a>,
-    group: usize,
-    format: PhantomData<F>,
-}
+/// A strip, decoded as it is read.
+struct Packed<'a, F>(&'a [Bytes], PhantomData<F>);
 
-impl<'a, F: Quantised> Packed<'a, F> {
+impl<F: Quantised> Source for &Packed<'_, F> {
     #[inline(always)]
-    fn new(strip: &'a [Bytes], group: usize) -> Self {
-        let groups = F::BLOCK / F::GROUP;
-        let (block, group) = (&strip[group / groups * F::BLOCK_BYTES..][..F::BLOCK_BYTES], group % groups);
-        let share = (F::BLOCK_BYTES * LANES).div_ceil(groups);
-        for line in (0..share).step_by(64) {
-            prefetch(block.as_ptr().cast::<u8>().wrapping_add(LOOKAHEAD + group * share + line));
+    fn group(self, block: usize, group: usize) -> impl Group {
+        let block = &self.0[block * F::BLOCK_BYTES..][..F::BLOCK_BYTES];
+        for line in (0..F::GROUP_BYTES).step_by(64) {
+            prefetch(block.as_ptr().cast::<u8>().wrapping_add(LOOKAHEAD + group * F::GROUP_BYTES + line));
         }
-        Self { block: Block(block), group, format: PhantomData }
+        (Block(block), group, self.1)
     }
 }
 
-impl<F: Quantised> Group for Packed<'_, F> {
+impl<F: Quantised> Group for (Block<'_>, usize, PhantomData<F>) {
     #[inline(always)]
     fn codes(&self, quad: usize) -> [Words; 2] {
-        F::codes(self.block, self.group * F::GROUP + 4 * quad)
+        F::codes(self.0, self.1 * F::GROUP + 4 * quad)
     }
 
     #[inline(always)]
     fn scale(&self) -> Floats {
-        F::scale(self.block, self.group)
+        F::scale(self.0, self.1)
     }
 
     #[inline(always)]
     fn minimum(&self) -> Floats {
-        F::minimum(self.block, self.group)
+        F::minimum(self.0, self.1)
+    }
+}
+
+/// A strip that has been decoded. Each pass over it fetches a part of the next strip from memory.
+struct Panel<'a, F> {
+    vectors: &'a [Words],
+    ahead: *const u8,
+    /// The bytes that `ahead` moves on for each group.
+    pace: usize,
+    format: PhantomData<F>,
+}
+
+impl<F: Quantised> Source for &Panel<'_, F> {
+    #[inline(always)]
+    fn group(self, block: usize, group: usize) -> impl Group {
+        let index = block * F::GROUPS + group;
+        for part in 0..F::FETCHES {
+            prefetch(self.ahead.wrapping_add((index * F::FETCHES + part) * self.pace));
+        }
+        &self.vectors[index * F::PANEL_VECTORS..][..F::PANEL_VECTORS]
     }
 }
 
@@ -96,15 +123,17 @@ impl Group for &[Words] {
 
 /// Decodes a strip into a panel.
 #[inline(never)]
-fn decode<F: Quantised>(strip: &[Bytes], panel: &mut [Words]) {
-    for (index, decoded) in panel.chunks_exact_mut(F::PANEL_VECTORS).enumerate() {
-        let group = Packed::<F>::new(strip, index);
-        decoded[0] = cast(group.scale());
-        for quad in (0..F::QUADS / 2).map(|pair| 2 * pair) {
-            [decoded[1 + quad], decoded[2 + quad]] = group.codes(quad);
-        }
-        if F::ZERO.is_none() {
-            decoded[1 + F::QUADS] = cast(group.minimum());
+fn decode<F: Quantised>(strip: &Packed<F>, panel: &mut [Words]) {
+    for (block, panel) in panel.chunks_exact_mut(F::GROUPS * F::PANEL_VECTORS).enumerate() {
+        for (index, decoded) in panel.chunks_exact_mut(F::PANEL_VECTORS).enumerate() {
+            let group = strip.group(block, index);
+            decoded[0] = cast(group.scale());
+            for quad in (0..F::QUADS / 2).map(|pair| 2 * pair) {
+                [decoded[1 + quad], decoded[2 + quad]] = group.codes(quad);
+            }
+            if F::ZERO.is_none() {
+                decoded[1 + F::QUADS] = cast(group.minimum());
+            }
         }
     }
 }
@@ -138,56 +167,64 @@ fn dot<F: Quantised, D: Dot, const N: usize>(group: &impl Group, inputs: [&[u32]
     }
 }
 
-/// Multiplies a strip, whose groups `group_at` gives, by `N` inputs.
+/// Adds to each of `products` one group's weights times that input's part, a correction and the rounded values.
+#[inline(always)]
+fn multiply_group<F: Quantised, D: Dot, const N: usize>(group: impl Group, inputs: [&[u32]; N], products: &mut [Floats; N]) {
+    let corrections: [Words; N] = from_fn(|index| Words::splat(inputs[index][0]));
+    let mut sums = if F::ZERO.is_some() { corrections } else { [Words::zeroed(); N] };
+    dot::<F, D, N>(&group, from_fn(|index| &inputs[index][1..]), &mut sums);
+    let scale = group.scale();
+    for index in 0..N {
+        products[index] = sums[index].to_floats().mul_add(scale, products[index]);
+    }
+    if F::ZERO.is_none() {
+        let minimum = group.minimum();
+        for index in 0..N {
+            products[index] = minimum.mul_add(cast(corrections[index]), products[index]);
+        }
+    }
+}
+
+/// Multiplies a strip by `N` inputs.
 #[inline(never)]
-fn tile<F: Quantised, D: Dot, G: Group, const N: usize>(
-    group_at: impl Fn(usize) -> G,
-    inputs: &[u32],
-    totals: &mut [Floats; N],
-) {
-    let (stride, groups) = (inputs.len() / N, F::SPAN / F::GROUP);
-    *totals = [Floats::zeroed(); N];
+fn tile<F: Quantised, D: Dot, S: Source, const N: usize>(source: S, inputs: &[u32], outputs: &mut [Floats]) {
+    let stride = inputs.len() / N;
+    let inputs: [&[u32]; N] = from_fn(|index| &inputs[index * stride..][..stride]);
+    let mut totals = [Floats::zeroed(); N];
     for span in 0..stride / F::SPAN_WORDS {
-        let spans: [&[u32]; N] = from_fn(|index| &inputs[index * stride + span * F::SPAN_WORDS..][..F::SPAN_WORDS]);
+        let spans: [&[u32]; N] = from_fn(|index| &inputs[index][span * F::SPAN_WORDS..][..F::SPAN_WORDS]);
         let mut products = [Floats::zeroed(); N];
-        for within in 0..groups {
-            let (group, at) = (group_at(span * groups + within), 1 + within * (1 + F::QUADS));
-            let corrections: [Words; N] = from_fn(|index| Words::splat(spans[index][at]));
-            let mut sums = if F::ZERO.is_some() { corrections } else { [Words::zeroed(); N] };
-            dot::<F, D, N>(&group, from_fn(|index| &spans[index][at + 1..][..F::QUADS]), &mut sums);
-            let scale = group.scale();
-            for index in 0..N {
-                products[index] = sums[index].to_floats().mul_add(scale, products[index]);
-            }
-            if F::ZERO.is_none() {
-                let minimum = group.minimum();
-                for index in 0..N {
-                    products[index] = minimum.mul_add(cast(corrections[index]), products[index]);
-                }
-            }
+        for group in 0..F::SPAN / F::GROUP {
+            let parts = from_fn(|index| &spans[index][1 + group * (1 + F::QUADS)..][..1 + F::QUADS]);
+            let group = source.group(span / F::SPANS, span % F::SPANS * (F::SPAN / F::GROUP) + group);
+            multiply_group::<F, D, N>(group, parts, &mut products);
         }
         for index in 0..N {
             totals[index] = products[index].mul_add(cast(Words::splat(spans[index][0])), totals[index]);
         }
     }
+    outputs.copy_from_slice(&totals);
 }
 
 #[inline(never)]
-fn encode<F: Quantised>(input: &[f32], encoded: &mut [u32]) {
-    // Adding this leaves the nearest integer in the low bits.
-    const ROUNDER: f32 = (3 << 22) as f32;
-    for (values, span) in input.chunks_exact(F::SPAN).zip(encoded.chunks_exact_mut(F::SPAN_WORDS)) {
-        // Compared as bits, a NaN is the largest, and so reaches the output.
-        let largest = f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)));
-        let factor = (127.0 / largest).min(f32::MAX);
-        span[0] = (largest / 127.0).to_bits();
-        for (values, group) in values.chunks_exact(F::GROUP).zip(span[1..].chunks_exact_mut(1 + F::QUADS)) {
-            let mut sum = 0;
-            for (value, rounded) in values.iter().zip(cast_slice_mut::<_, i8>(&mut group[1..])) {
-                *rounded = (value * factor + ROUNDER).to_bits() as i8;
-                sum += i32::from(*rounded);
-            }
-            group[0] = F::ZERO.map_or((-sum as f32).to_bits(), |zero| (-sum * i32::from(zero)) as u32);
+fn encode<F: Quantised>(input: &[Floats], encoded: &mut [u32]) {
+    for (values, span) in input.chunks_exact(F::SPAN / LANES).zip(encoded.chunks_exact_mut(F::SPAN_WORDS)) {
+        let magnitudes = values.iter().map(|&values| cast(cast::<_, Words>(values) & 0x7fff_ffff));
+        // Zero, unless some value is not finite: then it spoils the scale, and so reaches the output.
+        let poison = values.iter().fold(Floats::zeroed(), |sum, &values| values.mul_add(Floats::zeroed(), sum)).sum();
+        let largest = magnitudes.fold(Floats::zeroed(), Floats::max).greatest();
+        span[0] = (largest / 127.0 + poison).to_bits();
+
+        let factor = Floats::splat((127.0 / largest).min(f32::MAX));
+        let mut rounded = [[0; LANES]; LONGEST_SPAN / LANES];
+        rounded.iter_mut().zip(values).for_each(|(rounded, &values)| *rounded = (values * factor).round_to_bytes());
+        let groups = rounded.as_flattened().chunks_exact(F::GROUP);
+        for (rounded, group) in groups.zip(span[1..].chunks_exact_mut(1 + F::QUADS)) {
+            // Unsigned bytes add up in one instruction.
+            let biased: u32 = rounded.iter().map(|&value| u32::from(value as u8 ^ 0x80)).sum();
+            let negated = 128 * F::GROUP as i32 - biased as i32;
+            group[0] = F::ZERO.map_or((negated as f32).to_bits(), |zero| (negated * i32::from(zero)) as u32);
+            cast_slice_mut(&mut group[1..]).copy_from_slice(rounded);
         }
     }
 }
@@ -210,36 +247,35 @@ impl<F: Quantised, D: Dot> Product for IntegerProduct<F, D> {
         columns / F::SPAN * F::SPAN_WORDS
     }
 
-    fn encode(&self, input: &[f32], encoded: &mut [u32]) {
+    fn encode(&self, input: &[Floats], encoded: &mut [u32]) {
         encode::<F>(input, encoded);
     }
 
     fn multiply(&self, strip: &[Bytes], inputs: &[u32], panel: &mut Vec<Words>, outputs: &mut [Floats]) {
         let columns = strip.len() / F::BLOCK_BYTES * F::BLOCK;
         let stride = self.encoded_words(columns);
+        let packed = Packed::<F>(strip, PhantomData);
         if outputs.len() < PANEL_FROM {
-            for (input, output) in inputs.chunks_exact(stride).zip(outputs) {
-                tile::<F, D, _, 1>(
-                    #[inline(always)]
-                    |index| Packed::<F>::new(strip, index),
-                    input,
-                    from_mut(output),
-                );
+            for (input, output) in inputs.chunks(stride).zip(outputs.chunks_mut(1)) {
+                tile::<F, D, _, 1>(&packed, input, output);
             }
             return;
         }
-        let vectors = columns / F::GROUP * F::PANEL_VECTORS;
-        panel.resize(panel.len().max(vectors), Words::zeroed());
-        decode::<F>(strip, &mut panel[..vectors]);
-        let panel = &panel[..vectors];
-        let group_at = |index: usize| &panel[index * F::PANEL_VECTORS..][..F::PANEL_VECTORS];
-        let (tiles, rest) = outputs.as_chunks_mut::<TILE>();
-        let (tile_inputs, rest_inputs) = inputs.split_at(tiles.len() * TILE * stride);
-        for (inputs, outputs) in tile_inputs.chunks_exact(TILE * stride).zip(tiles) {
-            tile::<F, D, _, TILE>(group_at, inputs, outputs);
-        }
-        for (input, output) in rest_inputs.chunks_exact(stride).zip(rest) {
-            tile::<F, D, _, 1>(group_at, input, from_mut(output));
+        let groups = columns / F::GROUP;
+        panel.resize(panel.len().max(groups * F::PANEL_VECTORS), Words::zeroed());
+        decode(&packed, &mut panel[..groups * F::PANEL_VECTORS]);
+        let pace = F::GROUP_BYTES.div_ceil(F::FETCHES * outputs.len().div_ceil(TILE)).min(64);
+        let mut panel = Panel::<F> { vectors: panel, ahead: strip.as_ptr_range().end.cast(), pace, format: PhantomData };
+        let mut done = 0;
+        while done < outputs.len() {
+            let (count, tile): (_, fn(_, _, _)) = match outputs.len() - done {
+                TILE.. => (TILE, tile::<F, D, _, TILE>),
+                2.. => (2, tile::<F, D, _, 2>),
+                _ => (1, tile::<F, D, _, 1>),
+            };
+            tile(&panel, &inputs[done * stride..][..count * stride], &mut outputs[done..][..count]);
+            panel.ahead = panel.ahead.wrapping_add(groups * F::FETCHES * pace);
+            done += count;
         }
     }
 }

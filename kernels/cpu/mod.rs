@@ -25,7 +25,7 @@ pub trait Product: Sync {
     fn encoded_words(&self, columns: usize) -> usize;
 
     /// Puts one input in the form that `multiply` reads.
-    fn encode(&self, input: &[f32], encoded: &mut [u32]);
+    fn encode(&self, input: &[Floats], encoded: &mut [u32]);
 
     /// Sets each of `outputs` to the strip times the next of the encoded `inputs`. `panel` is scratch space.
     fn multiply(&self, strip: &[Bytes], inputs: &[u32], panel: &mut Vec<Words>, outputs: &mut [Floats]);

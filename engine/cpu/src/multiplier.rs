@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice_mut;
 use kiln_abi::KernelUse;
 use kiln_gguf::Format;
 use kiln_model::plan::Matrix;
@@ -180,7 +180,7 @@ impl Multiplier {
         self.threads.for_each(rows, |(index, encoded), scratch| {
             let row = first_of(&mut scratch.vectors, columns.div_ceil(LANES));
             input(*index, row);
-            kernel.encode(&cast_slice(row)[..columns], encoded);
+            kernel.encode(row, encoded);
         });
     }
 

@@ -9,6 +9,8 @@ use super::Codebook;
 pub type Int = __m256i;
 pub type Float = __m256;
 
+opaque_in!(ymm_reg);
+
 /// How many vectors of sums a kernel keeps in registers.
 pub const TILE: usize = 5;
 
@@ -33,7 +35,17 @@ primitives! {
     fn multiply_add(a: Float, b: Float, c: Float) -> Float = _mm256_fmadd_ps(a, b, c);
     fn max(a: Float, b: Float) -> Float = _mm256_max_ps(a, b);
     fn min(a: Float, b: Float) -> Float = _mm256_min_ps(a, b);
-    fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T0>(address.cast());
+
+    fn swap_lanes(a: Float, distance: i32) -> Float = {
+        _mm256_permutevar8x32_ps(a, xor(cast([0, 1, 2, 3, 4, 5, 6, 7]), splat(distance)))
+    };
+
+    fn round_to_bytes(a: Float) -> [i8; 8] = {
+        let [low, high] = cast(_mm256_cvtps_epi32(a));
+        let halves = _mm_packs_epi32(low, high);
+        cast(_mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)))
+    };
 
     fn look_up_halves(a: Int, table: &Codebook) -> Int = {
         let gather = |indices| _mm256_i32gather_epi32::<2>(table.0.as_ptr().cast(), and(indices, splat(511)));

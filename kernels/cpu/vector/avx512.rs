@@ -9,6 +9,8 @@ use super::Codebook;
 pub type Int = __m512i;
 pub type Float = __m512;
 
+opaque_in!(zmm_reg);
+
 /// How many vectors of sums a kernel keeps in registers.
 pub const TILE: usize = 6;
 
@@ -26,6 +28,7 @@ primitives! {
     fn zero_extend(halves: [u16; 16]) -> Int = _mm512_cvtepu16_epi32(cast(halves));
     fn from_f16(halves: [u16; 16]) -> Float = _mm512_cvtph_ps(cast(halves));
     fn to_float(a: Int) -> Float = _mm512_cvtepi32_ps(a);
+    fn round_to_bytes(a: Float) -> [i8; 16] = cast(_mm512_cvtepi32_epi8(_mm512_cvtps_epi32(a)));
     fn add(a: Float, b: Float) -> Float = _mm512_add_ps(a, b);
     fn subtract(a: Float, b: Float) -> Float = _mm512_sub_ps(a, b);
     fn multiply(a: Float, b: Float) -> Float = _mm512_mul_ps(a, b);
@@ -33,7 +36,11 @@ primitives! {
     fn multiply_add(a: Float, b: Float, c: Float) -> Float = _mm512_fmadd_ps(a, b, c);
     fn max(a: Float, b: Float) -> Float = _mm512_max_ps(a, b);
     fn min(a: Float, b: Float) -> Float = _mm512_min_ps(a, b);
-    fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T0>(address.cast());
+
+    fn swap_lanes(a: Float, distance: i32) -> Float = {
+        _mm512_permutexvar_ps(xor(cast([0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15]), splat(distance)), a)
+    };
 
     /// Permutes 64 entries at a time and blends by the upper bits, which is several times faster than gathering.
     fn look_up_halves(a: Int, table: &Codebook) -> Int = {

@@ -20,6 +20,19 @@ macro_rules! primitives {
     )*};
 }
 
+/// Defines `opaque` for a class of registers.
+macro_rules! opaque_in {
+    ($class:ident) => {
+        /// The same value, of which the compiler then knows nothing.
+        #[inline(always)]
+        pub fn opaque(mut value: Int) -> Int {
+            // SAFETY: this is no instruction at all.
+            unsafe { std::arch::asm!("/* {} */", inout($class) value, options(nomem, nostack, preserves_flags)) };
+            value
+        }
+    };
+}
+
 #[cfg_attr(target_feature = "avx512bw", path = "avx512.rs")]
 #[cfg_attr(all(target_feature = "avx2", not(target_feature = "avx512bw")), path = "avx2.rs")]
 #[cfg_attr(all(target_arch = "x86_64", not(target_feature = "avx2")), path = "sse.rs")]
@@ -154,22 +167,27 @@ impl Floats {
 
     #[inline(always)]
     pub fn sum(self) -> f32 {
-        self.reduce(|a, b| a + b)
+        self.reduce(isa::add)
     }
 
     #[inline(always)]
     pub fn greatest(self) -> f32 {
-        self.reduce(|a, b| if a > b { a } else { b })
+        self.reduce(isa::max)
     }
 
     #[inline(always)]
-    fn reduce(self, combine: impl Fn(f32, f32) -> f32) -> f32 {
-        let mut lanes = *self.lanes();
-        for step in 1..=LANES.ilog2() {
-            let width = LANES >> step;
-            (0..width).for_each(|lane| lanes[lane] = combine(lanes[lane], lanes[lane + width]));
+    fn reduce(self, combine: impl Fn(isa::Float, isa::Float) -> isa::Float) -> f32 {
+        let mut register = combine(self.0[0], self.0[1]);
+        for step in 0..(LANES / 2).ilog2() {
+            register = combine(register, isa::swap_lanes(register, 1 << step));
         }
-        lanes[0]
+        cast::<_, [f32; LANES / 2]>(register)[0]
+    }
+
+    /// The nearest integers, which must fit.
+    #[inline(always)]
+    pub fn round_to_bytes(self) -> [i8; LANES] {
+        cast(both!(isa::round_to_bytes: self))
     }
 
     /// The exponential, to about two units in the last place; exactly zero below -88.
@@ -245,7 +263,8 @@ impl Dot for Pairwise {
 
     #[inline(always)]
     fn step(partial: Words, codes: Words, inputs: Words) -> Words {
-        Words(both!(isa::add_byte_products: partial, codes, inputs))
+        // Left to itself, the compiler regroups a run of these additions into a tree that spills from the registers.
+        Words(both!(isa::opaque: Words(both!(isa::add_byte_products: partial, codes, inputs))))
     }
 
     #[inline(always)]

@@ -9,6 +9,8 @@ use super::Codebook;
 pub type Int = __m128i;
 pub type Float = __m128;
 
+opaque_in!(xmm_reg);
+
 /// How many vectors of sums a kernel keeps in registers.
 pub const TILE: usize = 4;
 
@@ -30,7 +32,16 @@ primitives! {
     fn multiply_add(a: Float, b: Float, c: Float) -> Float = _mm_add_ps(multiply(a, b), c);
     fn max(a: Float, b: Float) -> Float = _mm_max_ps(a, b);
     fn min(a: Float, b: Float) -> Float = _mm_min_ps(a, b);
-    fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T0>(address.cast());
+
+    fn swap_lanes(a: Float, distance: i32) -> Float = {
+        if distance == 1 { _mm_shuffle_ps::<0b10_11_00_01>(a, a) } else { _mm_shuffle_ps::<0b01_00_11_10>(a, a) }
+    };
+
+    fn round_to_bytes(a: Float) -> [i8; 4] = {
+        let halves = _mm_packs_epi32(_mm_cvtps_epi32(a), splat(0));
+        cast(_mm_cvtsi128_si32(_mm_packs_epi16(halves, halves)))
+    };
 
     /// Never computes with a subnormal, which is slow on the CPUs of these levels and common in small scales.
     fn from_f16(halves: [u16; 4]) -> Float = {
@@ -58,12 +69,14 @@ primitives! {
         let odd = _mm_mullo_epi16(_mm_srli_epi16::<8>(a), _mm_srai_epi16::<8>(b));
         _mm_add_epi16(sum, _mm_add_epi16(even, odd))
     };
-}
 
-#[cfg(not(target_feature = "ssse3"))]
-#[inline]
-pub fn look_up_bytes(a: Int, table: [u8; 16]) -> Int {
-    cast(cast::<_, [u8; 16]>(a).map(|index| table[usize::from(index & 15)]))
+    fn look_up_bytes(a: Int, table: [u8; 16]) -> Int = {
+        let mut found = splat(0);
+        for index in 0..16 {
+            found = or(found, and(_mm_cmpeq_epi8(a, cast([index as u8; 16])), cast([table[index]; 16])));
+        }
+        found
+    };
 }
 
 #[inline(always)]
