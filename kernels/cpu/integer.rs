@@ -121,6 +121,19 @@ impl Group for &[Words] {
     }
 }
 
+/// A loop of one, two or four rounds, written out.
+#[inline(always)]
+fn unrolled(rounds: usize, mut round: impl FnMut(usize)) {
+    round(0);
+    if rounds > 1 {
+        round(1);
+    }
+    if rounds > 2 {
+        round(2);
+        round(3);
+    }
+}
+
 /// Decodes a strip into a panel.
 #[inline(never)]
 fn decode<F: Quantised>(strip: &Packed<F>, panel: &mut [Words]) {
@@ -128,9 +141,11 @@ fn decode<F: Quantised>(strip: &Packed<F>, panel: &mut [Words]) {
         for (index, decoded) in panel.chunks_exact_mut(F::PANEL_VECTORS).enumerate() {
             let group = strip.group(block, index);
             decoded[0] = cast(group.scale());
-            for quad in (0..F::QUADS / 2).map(|pair| 2 * pair) {
-                [decoded[1 + quad], decoded[2 + quad]] = group.codes(quad);
-            }
+            unrolled(
+                F::QUADS / 2,
+                #[inline(always)]
+                |pair| [decoded[1 + 2 * pair], decoded[2 + 2 * pair]] = group.codes(2 * pair),
+            );
             if F::ZERO.is_none() {
                 decoded[1 + F::QUADS] = cast(group.minimum());
             }
@@ -151,15 +166,20 @@ fn dot<F: Quantised, D: Dot, const N: usize>(group: &impl Group, inputs: [&[u32]
             for index in 0..N {
                 partials[index] = D::start(sums[index]);
             }
-            for quad in (0..run / 2).map(|pair| first + 2 * pair) {
-                let codes = group.codes(quad);
-                for half in 0..2 {
-                    let codes = if split { (codes[half] >> (4 * nibble)) & 0x0f0f_0f0f } else { codes[half] };
-                    for index in 0..N {
-                        partials[index] = D::step(partials[index], codes, Words::splat(inputs[index][quad + half]));
+            unrolled(
+                run / 2,
+                #[inline(always)]
+                |pair| {
+                    let quad = first + 2 * pair;
+                    let codes = group.codes(quad);
+                    for half in 0..2 {
+                        let codes = if split { (codes[half] >> (4 * nibble)) & 0x0f0f_0f0f } else { codes[half] };
+                        for index in 0..N {
+                            partials[index] = D::step(partials[index], codes, Words::splat(inputs[index][quad + half]));
+                        }
                     }
-                }
-            }
+                },
+            );
             for index in 0..N {
                 sums[index] = D::finish(sums[index], partials[index], 1 << (4 * nibble));
             }
@@ -169,7 +189,11 @@ fn dot<F: Quantised, D: Dot, const N: usize>(group: &impl Group, inputs: [&[u32]
 
 /// Adds to each of `products` one group's weights times that input's part, a correction and the rounded values.
 #[inline(always)]
-fn multiply_group<F: Quantised, D: Dot, const N: usize>(group: impl Group, inputs: [&[u32]; N], products: &mut [Floats; N]) {
+fn multiply_group<F: Quantised, D: Dot, const N: usize>(
+    group: impl Group,
+    inputs: [&[u32]; N],
+    products: &mut [Floats; N],
+) {
     let corrections: [Words; N] = from_fn(|index| Words::splat(inputs[index][0]));
     let mut sums = if F::ZERO.is_some() { corrections } else { [Words::zeroed(); N] };
     dot::<F, D, N>(&group, from_fn(|index| &inputs[index][1..]), &mut sums);
@@ -265,7 +289,8 @@ impl<F: Quantised, D: Dot> Product for IntegerProduct<F, D> {
         panel.resize(panel.len().max(groups * F::PANEL_VECTORS), Words::zeroed());
         decode(&packed, &mut panel[..groups * F::PANEL_VECTORS]);
         let pace = F::GROUP_BYTES.div_ceil(F::FETCHES * outputs.len().div_ceil(TILE)).min(64);
-        let mut panel = Panel::<F> { vectors: panel, ahead: strip.as_ptr_range().end.cast(), pace, format: PhantomData };
+        let mut panel =
+            Panel::<F> { vectors: panel, ahead: strip.as_ptr_range().end.cast(), pace, format: PhantomData };
         let mut done = 0;
         while done < outputs.len() {
             let (count, tile): (_, fn(_, _, _)) = match outputs.len() - done {
