@@ -1,0 +1,5 @@
+//! The simulator against a real H100, against faulty kernels, and as a driver.
+
+mod cuda;
+mod machines;
+mod strictness;
