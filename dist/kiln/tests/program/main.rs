@@ -1,0 +1,5 @@
+//! Runs the `kiln` program from a temporary install, as a user would.
+
+mod chat;
+mod commands;
+mod install;
