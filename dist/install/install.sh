@@ -221,11 +221,10 @@ find_kept() {
     done
 }
 
-# Runs the new version where it lies, and sets $diagnosis to what it says of this machine.
+# Runs the new version where it lies. Where no variant of it works, it must not replace a version that does.
 try_new() {
     "$new/bin/kiln" --version >/dev/null || fail "version $version does not start here; nothing was changed"
-    diagnosis=$("$new/bin/kiln" doctor 2>&1) && return
-    if [ -n "$current" ] && "$link" doctor >/dev/null 2>&1; then
+    if [ -n "$current" ] && ! diagnosis=$("$new/bin/kiln" doctor 2>&1) && "$link" doctor >/dev/null 2>&1; then
         say "$diagnosis" >&2
         fail "no variant of version $version works here; nothing was changed"
     fi
@@ -270,11 +269,11 @@ install_kiln() {
     [ -n "$new" ] || unpack_release
     try_new
     switch_to_new
-    remove_old_versions
+    [ "$new" = "$current" ] || remove_old_versions
 
     say "Installed Kiln $version as $link"
     say
-    say "$diagnosis"
+    "$link" doctor || :
     if ! [ "$(command -v kiln)" -ef "$link" ]; then
         say
         say "To run it as \`kiln\`, put this line in your shell's profile:"

@@ -2,6 +2,7 @@
 
 mod install;
 mod plan;
+mod stages;
 
 use std::path::Path;
 use std::process::Command;
