@@ -28,6 +28,8 @@ pub trait Quantised: 'static {
     const HALVES: Range<usize>;
     /// Where the block has words of one bit per weight, for [`Block::flags`].
     const FLAGS: Range<usize> = 0..0;
+    /// From how many tiles of inputs on it pays to decode a strip once, into a panel, and not once for each tile.
+    const PANEL_FROM: usize = 3;
 
     /// The eight codes from weight `at` on, a byte each.
     fn codes(block: Block, at: usize) -> [Words; 2];

@@ -182,6 +182,7 @@ impl Quantised for Iq3S {
     const ZERO: Option<u8> = Some(15);
     const HALVES: Range<usize> = 0..2;
     const FLAGS: Range<usize> = 74..106;
+    const PANEL_FROM: usize = 2;
 
     #[inline(always)]
     fn codes(block: Block, at: usize) -> [Words; 2] {

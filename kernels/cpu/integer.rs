@@ -13,9 +13,6 @@ use super::block::{Block, Bytes, Quantised, interleave};
 use super::float::LOOKAHEAD;
 use super::vector::{Dot, Floats, LANES, TILE, Words, prefetch};
 
-/// From this many inputs on, a strip is decoded once into a panel, rather than once for each input.
-const PANEL_FROM: usize = 3;
-
 /// The most inputs that share a scale. Half a large block rounds more finely than a whole one, for 1% of the speed.
 const LONGEST_SPAN: usize = 128;
 
@@ -121,17 +118,14 @@ impl Group for &[Words] {
     }
 }
 
-/// A loop of one, two or four rounds, written out.
-#[inline(always)]
-fn unrolled(rounds: usize, mut round: impl FnMut(usize)) {
-    round(0);
-    if rounds > 1 {
-        round(1);
-    }
-    if rounds > 2 {
-        round(2);
-        round(3);
-    }
+/// A loop of up to four rounds, written out, so that the shifts of a format's decoder become constants.
+macro_rules! unrolled {
+    ($round:ident < $rounds:expr => $body:block) => {
+        unrolled!(0 1 2 3: $round < $rounds => $body)
+    };
+    ($($value:literal)*: $round:ident < $rounds:expr => $body:block) => {
+        $(let $round: usize = $value; if $round < $rounds $body)*
+    };
 }
 
 /// Decodes a strip into a panel.
@@ -141,16 +135,20 @@ fn decode<F: Quantised>(strip: &Packed<F>, panel: &mut [Words]) {
         for (index, decoded) in panel.chunks_exact_mut(F::PANEL_VECTORS).enumerate() {
             let group = strip.group(block, index);
             decoded[0] = cast(group.scale());
-            unrolled(
-                F::QUADS / 2,
-                #[inline(always)]
-                |pair| [decoded[1 + 2 * pair], decoded[2 + 2 * pair]] = group.codes(2 * pair),
-            );
+            unrolled!(pair < F::QUADS / 2 => {
+                [decoded[1 + 2 * pair], decoded[2 + 2 * pair]] = group.codes(2 * pair);
+            });
             if F::ZERO.is_none() {
                 decoded[1 + F::QUADS] = cast(group.minimum());
             }
         }
     }
+}
+
+/// Whether codes must be made signed, by taking off a zero of 128. They then need no correction.
+const fn centred<F: Quantised, D: Dot>() -> bool {
+    assert!(F::LARGEST < 128 || matches!(F::ZERO, Some(128)));
+    D::SIGNED_CODES && F::LARGEST >= 128
 }
 
 /// Adds to each of `sums` the dot product of a group's codes and that input's rounded values.
@@ -162,27 +160,20 @@ fn dot<F: Quantised, D: Dot, const N: usize>(group: &impl Group, inputs: [&[u32]
     let run = 1 << fitting(if split { 15 } else { F::LARGEST }).ilog2();
     for nibble in 0..1 + usize::from(split) {
         for first in (0..F::QUADS / run).map(|index| index * run) {
-            let mut partials = *sums;
-            for index in 0..N {
-                partials[index] = D::start(sums[index]);
-            }
-            unrolled(
-                run / 2,
-                #[inline(always)]
-                |pair| {
-                    let quad = first + 2 * pair;
-                    let codes = group.codes(quad);
-                    for half in 0..2 {
-                        let codes = if split { (codes[half] >> (4 * nibble)) & 0x0f0f_0f0f } else { codes[half] };
-                        for index in 0..N {
-                            partials[index] = D::step(partials[index], codes, Words::splat(inputs[index][quad + half]));
-                        }
+            let mut partials: [Words; N] = from_fn(|index| D::start(sums[index]));
+            unrolled!(pair < run / 2 => {
+                for (quad, mut codes) in (first + 2 * pair..).zip(group.codes(first + 2 * pair)) {
+                    if split {
+                        codes = (codes >> (4 * nibble)) & 0x0f0f_0f0f;
+                    } else if centred::<F, D>() {
+                        codes = codes ^ Words::splat(0x8080_8080);
                     }
-                },
-            );
-            for index in 0..N {
-                sums[index] = D::finish(sums[index], partials[index], 1 << (4 * nibble));
-            }
+                    for index in 0..N {
+                        partials[index] = D::step(partials[index], codes, Words::splat(inputs[index][quad]));
+                    }
+                }
+            });
+            *sums = from_fn(|index| D::finish(sums[index], partials[index], 1 << (4 * nibble)));
         }
     }
 }
@@ -195,7 +186,7 @@ fn multiply_group<F: Quantised, D: Dot, const N: usize>(
     products: &mut [Floats; N],
 ) {
     let corrections: [Words; N] = from_fn(|index| Words::splat(inputs[index][0]));
-    let mut sums = if F::ZERO.is_some() { corrections } else { [Words::zeroed(); N] };
+    let mut sums = if F::ZERO.is_some() && !centred::<F, D>() { corrections } else { [Words::zeroed(); N] };
     dot::<F, D, N>(&group, from_fn(|index| &inputs[index][1..]), &mut sums);
     let scale = group.scale();
     for index in 0..N {
@@ -209,11 +200,20 @@ fn multiply_group<F: Quantised, D: Dot, const N: usize>(
     }
 }
 
-/// Multiplies a strip by `N` inputs.
+/// Multiplies a strip by up to `TILE` inputs.
+fn tile<F: Quantised, D: Dot>(source: impl Source, inputs: &[u32], outputs: &mut [Floats]) {
+    match outputs.len() {
+        1 => tile_of::<F, D, 1>(source, inputs, outputs),
+        2 | 3 => tile_of::<F, D, 3>(source, inputs, outputs),
+        _ => tile_of::<F, D, TILE>(source, inputs, outputs),
+    }
+}
+
+/// Where there are fewer than `N` inputs, the last is repeated.
 #[inline(never)]
-fn tile<F: Quantised, D: Dot, S: Source, const N: usize>(source: S, inputs: &[u32], outputs: &mut [Floats]) {
-    let stride = inputs.len() / N;
-    let inputs: [&[u32]; N] = from_fn(|index| &inputs[index * stride..][..stride]);
+fn tile_of<F: Quantised, D: Dot, const N: usize>(source: impl Source, inputs: &[u32], outputs: &mut [Floats]) {
+    let stride = inputs.len() / outputs.len();
+    let inputs: [&[u32]; N] = from_fn(|index| &inputs[index.min(outputs.len() - 1) * stride..][..stride]);
     let mut totals = [Floats::zeroed(); N];
     for span in 0..stride / F::SPAN_WORDS {
         let spans: [&[u32]; N] = from_fn(|index| &inputs[index][span * F::SPAN_WORDS..][..F::SPAN_WORDS]);
@@ -227,7 +227,7 @@ fn tile<F: Quantised, D: Dot, S: Source, const N: usize>(source: S, inputs: &[u3
             totals[index] = products[index].mul_add(cast(Words::splat(spans[index][0])), totals[index]);
         }
     }
-    outputs.copy_from_slice(&totals);
+    outputs.iter_mut().zip(totals).for_each(|(output, total)| *output = total);
 }
 
 #[inline(never)]
@@ -279,28 +279,19 @@ impl<F: Quantised, D: Dot> Product for IntegerProduct<F, D> {
         let columns = strip.len() / F::BLOCK_BYTES * F::BLOCK;
         let stride = self.encoded_words(columns);
         let packed = Packed::<F>(strip, PhantomData);
-        if outputs.len() < PANEL_FROM {
-            for (input, output) in inputs.chunks(stride).zip(outputs.chunks_mut(1)) {
-                tile::<F, D, _, 1>(&packed, input, output);
-            }
-            return;
+        let tiles = inputs.chunks(TILE * stride).zip(outputs.chunks_mut(TILE));
+        if tiles.len() < F::PANEL_FROM {
+            return tiles.for_each(|(inputs, outputs)| tile::<F, D>(&packed, inputs, outputs));
         }
         let groups = columns / F::GROUP;
         panel.resize(panel.len().max(groups * F::PANEL_VECTORS), Words::zeroed());
         decode(&packed, &mut panel[..groups * F::PANEL_VECTORS]);
-        let pace = F::GROUP_BYTES.div_ceil(F::FETCHES * outputs.len().div_ceil(TILE)).min(64);
-        let mut panel =
-            Panel::<F> { vectors: panel, ahead: strip.as_ptr_range().end.cast(), pace, format: PhantomData };
-        let mut done = 0;
-        while done < outputs.len() {
-            let (count, tile): (_, fn(_, _, _)) = match outputs.len() - done {
-                TILE.. => (TILE, tile::<F, D, _, TILE>),
-                2.. => (2, tile::<F, D, _, 2>),
-                _ => (1, tile::<F, D, _, 1>),
-            };
-            tile(&panel, &inputs[done * stride..][..count * stride], &mut outputs[done..][..count]);
+        let (ahead, pace) =
+            (strip.as_ptr_range().end.cast(), F::GROUP_BYTES.div_ceil(F::FETCHES * tiles.len()).min(64));
+        let mut panel = Panel::<F> { vectors: panel, ahead, pace, format: PhantomData };
+        for (inputs, outputs) in tiles {
+            tile::<F, D>(&panel, inputs, outputs);
             panel.ahead = panel.ahead.wrapping_add(groups * F::FETCHES * pace);
-            done += count;
         }
     }
 }

@@ -14,6 +14,7 @@ mod vector;
 use kiln_gguf::Format;
 
 pub use block::Bytes;
+use vector::Dot;
 pub use vector::{Floats, LANES, Words};
 
 /// Multiplies the strips of one weight format by inputs.
@@ -32,39 +33,31 @@ pub trait Product: Sync {
 }
 
 /// The instructions with which quantised weights are multiplied: the one choice that is made at run time.
-#[derive(Clone, Copy, PartialEq, Eq, Debug)]
-pub enum Dots {
-    Plain,
-    #[cfg(target_feature = "avx2")]
-    Vnni,
+#[derive(Clone, Copy)]
+pub struct Dots {
+    pub name: &'static str,
+    is_available: fn() -> bool,
+    product: fn(Format) -> &'static dyn Product,
 }
 
 impl Dots {
     /// Those that this level holds, the fastest last.
     pub const ALL: &[Self] = &[
-        Self::Plain,
-        #[cfg(target_feature = "avx2")]
-        Self::Vnni,
+        Self::of::<vector::Pairwise>(),
+        #[cfg(any(target_feature = "avx2", target_arch = "aarch64"))]
+        Self::of::<vector::fused::Fused>(),
     ];
 
-    pub fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
+    const fn of<D: Dot>() -> Self {
+        Self { name: D::NAME, is_available: D::is_available, product: formats::product::<D> }
     }
 
     pub fn is_available(self) -> bool {
-        match self {
-            Self::Plain => true,
-            #[cfg(target_feature = "avx2")]
-            Self::Vnni => vector::has_fused_dot(),
-        }
+        (self.is_available)()
     }
 
     pub fn product(self, format: Format) -> &'static dyn Product {
         assert!(self.is_available());
-        match self {
-            Self::Plain => formats::product::<vector::Pairwise>(format),
-            #[cfg(target_feature = "avx2")]
-            Self::Vnni => formats::product::<vector::Fused>(format),
-        }
+        (self.product)(format)
     }
 }

@@ -131,8 +131,9 @@ impl Cpu {
 /// The fastest that the CPU has and `KILN_CPU_DISABLE` does not rule out.
 fn fastest_dots() -> Result<Dots> {
     let disabled = std::env::var_os("KILN_CPU_DISABLE").unwrap_or_default();
-    ensure!(disabled.is_empty() || disabled == "vnni", "KILN_CPU_DISABLE is {disabled:?}, and can only be \"vnni\"");
-    let usable = |dots: &Dots| dots.is_available() && disabled != *dots.name();
+    let known = matches!(disabled.to_str(), Some("" | "vnni" | "dotprod"));
+    ensure!(known, "KILN_CPU_DISABLE is {disabled:?}, and can only be vnni or dotprod");
+    let usable = |dots: &Dots| dots.is_available() && disabled != dots.name;
     Ok(Dots::ALL.iter().copied().rfind(usable).expect("every CPU has the plain ones"))
 }
 

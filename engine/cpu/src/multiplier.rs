@@ -193,7 +193,9 @@ impl Multiplier {
             if format.block_values() == 1 {
                 list("float".into(), uses);
             } else {
-                Dots::ALL.iter().for_each(|&dots| list(dots.name(), if dots == self.weights.dots { uses } else { 0 }));
+                Dots::ALL.iter().for_each(|&dots| {
+                    list(dots.name.into(), if dots.name == self.weights.dots.name { uses } else { 0 })
+                });
             }
         }
         kernels

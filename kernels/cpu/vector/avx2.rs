@@ -52,13 +52,18 @@ primitives! {
         _mm256_blend_epi16::<0b1010_1010>(gather(a), shift_left(gather(shift_right(a, 16)), 16))
     };
 
-    /// Only where [`has_fused_dot`]. As assembly it inlines into generic kernels, which the intrinsic would not.
-    fn dot(sum: Int, a: Int, b: Int) -> Int = {
+    /// Only where [`has_fused_dot`].
+    fn fused_dot(sum: Int, a: Int, b: Int) -> Int = {
         let mut sum = sum;
-        asm!("{{vex}} vpdpbusd {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b, options(pure, nomem, nostack, preserves_flags));
+        asm!(
+            "{{vex}} vpdpbusd {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
         sum
     };
 }
+
+pub const FUSED_DOT: &str = "vnni";
 
 pub fn has_fused_dot() -> bool {
     is_x86_feature_detected!("avxvnni")

@@ -39,7 +39,8 @@ primitives! {
     fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T0>(address.cast());
 
     fn swap_lanes(a: Float, distance: i32) -> Float = {
-        _mm512_permutexvar_ps(xor(cast([0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15]), splat(distance)), a)
+        let lanes = cast([0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15]);
+        _mm512_permutexvar_ps(xor(lanes, splat(distance)), a)
     };
 
     /// Permutes 64 entries at a time and blends by the upper bits, which is several times faster than gathering.
@@ -54,13 +55,18 @@ primitives! {
         by(256, low, high)
     };
 
-    /// Only where [`has_fused_dot`]. As assembly it inlines into generic kernels, which the intrinsic would not.
-    fn dot(sum: Int, a: Int, b: Int) -> Int = {
+    /// Only where [`has_fused_dot`].
+    fn fused_dot(sum: Int, a: Int, b: Int) -> Int = {
         let mut sum = sum;
-        asm!("vpdpbusd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags));
+        asm!(
+            "vpdpbusd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
         sum
     };
 }
+
+pub const FUSED_DOT: &str = "vnni";
 
 pub fn has_fused_dot() -> bool {
     is_x86_feature_detected!("avx512vnni")

@@ -22,12 +22,12 @@ macro_rules! primitives {
 
 /// Defines `opaque` for a class of registers.
 macro_rules! opaque_in {
-    ($class:ident) => {
+    ($class:ident $(, $modifier:literal)?) => {
         /// The same value, of which the compiler then knows nothing.
         #[inline(always)]
         pub fn opaque(mut value: Int) -> Int {
             // SAFETY: this is no instruction at all.
-            unsafe { std::arch::asm!("/* {} */", inout($class) value, options(nomem, nostack, preserves_flags)) };
+            unsafe { std::arch::asm!(concat!("/* {", $($modifier,)? "} */"), inout($class) value, options(nomem, nostack, preserves_flags)) };
             value
         }
     };
@@ -36,10 +36,9 @@ macro_rules! opaque_in {
 #[cfg_attr(target_feature = "avx512bw", path = "avx512.rs")]
 #[cfg_attr(all(target_feature = "avx2", not(target_feature = "avx512bw")), path = "avx2.rs")]
 #[cfg_attr(all(target_arch = "x86_64", not(target_feature = "avx2")), path = "sse.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "neon.rs")]
 mod isa;
 
-#[cfg(target_feature = "avx2")]
-pub use isa::has_fused_dot;
 pub use isa::{TILE, prefetch};
 
 /// The 32-bit lanes of a vector.
@@ -135,6 +134,13 @@ impl Words {
 /// A table for [`Words::look_up_halves`], with a spare entry for instructions that read 32 bits at a time.
 #[repr(C, align(64))]
 pub struct Codebook(pub [u16; 513]);
+
+/// The primitive of [`Words::look_up_halves`], for levels that have no instruction for it.
+#[cfg(not(target_feature = "avx2"))]
+#[inline(always)]
+pub fn look_up_each_half(indices: isa::Int, table: &Codebook) -> isa::Int {
+    cast(cast::<_, [u16; 8]>(indices).map(|index| table.0[usize::from(index & 511)]))
+}
 
 impl Floats {
     #[inline(always)]
@@ -237,8 +243,13 @@ impl Element for bf16 {
 
 /// A way to sum, in each lane, the products of four unsigned bytes (codes) and four signed ones (inputs, -127 to 127).
 pub trait Dot: 'static {
+    const NAME: &str;
     /// The greatest magnitude that a partial sum can hold, counting two products for each call of `step`.
     const CAPACITY: usize;
+    /// Whether `step` takes codes as signed after all, which matters for those above 127.
+    const SIGNED_CODES: bool = false;
+
+    fn is_available() -> bool;
 
     /// A partial sum that is to be added to `sum`.
     fn start(sum: Words) -> Words;
@@ -254,7 +265,12 @@ pub trait Dot: 'static {
 pub struct Pairwise;
 
 impl Dot for Pairwise {
+    const NAME: &str = "plain";
     const CAPACITY: usize = i16::MAX as usize;
+
+    fn is_available() -> bool {
+        true
+    }
 
     #[inline(always)]
     fn start(_: Words) -> Words {
@@ -274,26 +290,5 @@ impl Dot for Pairwise {
     }
 }
 
-/// Dot products by one instruction that sums straight into 32 bits, which only some CPUs of a level have.
-#[cfg(target_feature = "avx2")]
-pub struct Fused;
-
-#[cfg(target_feature = "avx2")]
-impl Dot for Fused {
-    const CAPACITY: usize = i32::MAX as usize;
-
-    #[inline(always)]
-    fn start(sum: Words) -> Words {
-        sum
-    }
-
-    #[inline(always)]
-    fn step(partial: Words, codes: Words, inputs: Words) -> Words {
-        Words(both!(isa::dot: partial, codes, inputs))
-    }
-
-    #[inline(always)]
-    fn finish(_: Words, partial: Words, _: u16) -> Words {
-        partial
-    }
-}
+#[cfg(any(target_feature = "avx2", target_arch = "aarch64"))]
+pub mod fused;

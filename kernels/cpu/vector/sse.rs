@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::must_cast as cast;
 
-use super::Codebook;
+pub use super::look_up_each_half as look_up_halves;
 
 pub type Int = __m128i;
 pub type Float = __m128;
@@ -77,9 +77,4 @@ primitives! {
         }
         found
     };
-}
-
-#[inline(always)]
-pub fn look_up_halves(a: Int, table: &Codebook) -> Int {
-    cast(cast::<_, [u16; 8]>(a).map(|index| table.0[usize::from(index & 511)]))
 }
