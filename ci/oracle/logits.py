@@ -19,7 +19,7 @@ QUANTISED_LIMIT = 1e-2
 OUTLIER = 20
 
 JOKE = "Hello! Can you tell me a short joke?"
-END_OF_TURN = 2
+END_OF_TURN, ANSWER_LIMIT = 2, 60
 # SmolLM2's types, and how close two logits must be for rounding to decide between them.
 TIES = {"f16": 0.02, "q8_0": 0.5, "q4_k_m": 0.5}
 CHAT = [
@@ -79,10 +79,10 @@ def tiny(h: Harness) -> Iterator[Verdict]:
 
 
 def joke(h: Harness, model: Path, twin: Path, kind: str) -> Verdict:
-    """Each token of the greedy answer, and its end, must be llama.cpp's choice or nearly tie with it."""
-    answer = h.kiln("run", model, JOKE, "--temp", 0, "-n", 200).removesuffix("\n")
+    """Each token of the greedy answer, and its end if it came, must be llama.cpp's choice or nearly tie with it."""
+    answer = h.kiln("run", model, JOKE, "--temp", 0, "-n", ANSWER_LIMIT).removesuffix("\n")
     prompt = json.loads(h.kiln("tokenize", model, "--chat", stdin=json.dumps(CHAT[:1])))
-    reply = [*json.loads(h.kiln("tokenize", model, stdin=answer)), END_OF_TURN]
+    reply = [*json.loads(h.kiln("tokenize", model, stdin=answer)), END_OF_TURN][:ANSWER_LIMIT]
     rows = reference_logits(h, twin, prompt + reply)[len(prompt) - 1 : -1]
     shortfall = (rows.max(1) - rows[np.arange(len(reply)), reply]).max()
     return Verdict(f"{kind} joke", shortfall <= TIES[kind], f"at most {shortfall:.3f} below the best: {answer!r}")

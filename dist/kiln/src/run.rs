@@ -18,6 +18,7 @@ use crate::sampling::SamplingArgs;
 const PROMPT_LIMIT_MIB: u64 = 32;
 
 #[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
 pub struct Run {
     #[command(flatten)]
     model: Model,

@@ -10,7 +10,8 @@ const DEFAULT: Sampling = Sampling::DEFAULT;
 #[command(next_help_heading = "Sampling")]
 pub struct SamplingArgs {
     /// Temperature; 0 always takes the likeliest token
-    #[arg(long, alias = "temperature", value_name = "T", default_value_t = DEFAULT.temperature, value_parser = within(0.0..=100.0))]
+    #[arg(long, alias = "temperature", value_name = "T", default_value_t = DEFAULT.temperature)]
+    #[arg(value_parser = within(0.0..=100.0))]
     temp: f32,
     /// Keep the K likeliest tokens; 0 keeps all
     #[arg(long, value_name = "K", default_value_t = DEFAULT.top_k)]

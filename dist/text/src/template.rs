@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use anyhow::{Result, anyhow};
+use minijinja::filters::length;
 use minijinja::value::{Kwargs, Value};
 use minijinja::{Environment, Error, ErrorKind, context};
 use serde::{Deserialize, Serialize};
@@ -46,6 +47,8 @@ impl Template {
         environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
         environment.add_function("strftime_now", strftime_now);
         environment.add_filter("tojson", |value: Value, _: Kwargs| serde_json::to_string(&value).map_err(invalid));
+        // Where minijinja departs from Jinja2.
+        environment.add_filter("length", |value: &Value| if value.is_undefined() { Ok(0) } else { length(value) });
         environment.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
 
         // Jinja2 reads any line ending as "\n". `generation` blocks only mark text for training.

@@ -117,6 +117,13 @@ fn a_raw_prompt_has_markup_and_one_bos_and_needs_no_template() {
 }
 
 #[test]
+fn templates_render_as_in_jinja2() {
+    let source = "{{ tools | length }}\r\n  {% if none is not iterable %}\r\n{% generation %}{{ '<é>' | tojson }}\
+        {% endgeneration %}{% endif %}";
+    assert_eq!(Template::new(source, "", "").unwrap().render(&[]).unwrap(), "0\n\"<é>\"");
+}
+
+#[test]
 fn a_template_that_refuses_or_never_ends_is_an_error() {
     let error = |source| Template::new(source, "", "").unwrap().render(&[]).unwrap_err().to_string();
     assert!(error("\n{{ raise_exception('no system role') }}").ends_with("line 2: no system role"));

@@ -79,8 +79,8 @@ fn a_chat_remembers_until_it_is_cleared_or_full() {
 #[test]
 fn ctrl_c_stops_only_the_answer() {
     let install = Install::new();
-    // A penalty that rewards repeats keeps the answer from ending by itself.
-    let mut terminal = Terminal::chat(&install, &["--frequency-penalty=-100", "--ctx", "50000"]);
+    // Rewarding repeats keeps the answer from ending by itself.
+    let mut terminal = Terminal::chat(&install, &["--frequency-penalty", "-100", "--ctx", "50000"]);
     for _ in 0..2 {
         terminal.send("Hi\r", ACCEPTED);
         terminal.screen.read_exact(&mut [0; 50]).unwrap();
