@@ -67,7 +67,9 @@ def hard_text() -> str:
 
 def difference(actual: list[int] | str, expected: list[int] | str) -> str:
     at = next((i for i, (a, b) in enumerate(itertools.zip_longest(actual, expected)) if a != b), None)
-    return f"{len(actual)} alike" if at is None else f"at {at}: {actual[at : at + 20]!r}, not {expected[at : at + 20]!r}"
+    if at is None:
+        return f"{len(actual)} alike"
+    return f"at {at}: {actual[at : at + 20]!r}, not {expected[at : at + 20]!r}"
 
 
 def same_tokens(h: Harness, case: str, model: Path, text: str) -> Verdict:
