@@ -12,16 +12,15 @@ use crate::{Engine, Family, select_top};
 pub const HALF_TOLERANCE: f64 = 2e-5;
 pub const INT8_TOLERANCE: f64 = 1e-2;
 
-/// Prompts for some sequences in one batch, then single tokens for all of them.
+/// A model, and the batches to feed it.
 #[derive(Clone, Debug)]
 pub struct Case {
     pub recipe: Recipe,
-    /// The length of each sequence's prompt.
-    pub prompts: Vec<u32>,
-    /// How many of each prompt's last tokens are compared.
+    /// For each batch, how many tokens it adds to each of the first sequences.
+    pub batches: Vec<Vec<u32>>,
+    /// How many of each span's last tokens are compared.
     pub outputs: u32,
-    pub decode_steps: u32,
-    /// How many candidates the last step is repeated for, which must be the best of its logits.
+    /// How many candidates the last batch is repeated for, which must be the best of its logits.
     pub top: u32,
 }
 
@@ -40,14 +39,26 @@ impl Verdict {
 }
 
 impl Case {
+    /// A short prompt, and two steps of decoding.
     pub fn new(recipe: Recipe) -> Self {
-        Self { recipe, prompts: vec![11], outputs: 11, decode_steps: 2, top: 5 }
+        Self::feeding(recipe, &[11, 1, 1])
+    }
+
+    /// One sequence, in batches of these lengths.
+    pub fn feeding(recipe: Recipe, lengths: &[u32]) -> Self {
+        Self { recipe, batches: lengths.iter().map(|&length| vec![length]).collect(), outputs: 20, top: 5 }
+    }
+
+    /// Lengths that reach every kernel for a format: each size of GPU matmul, and decoding.
+    pub fn thorough(recipe: Recipe) -> Self {
+        Self::feeding(recipe, &[67, 3, 1])
     }
 
     /// Options for the model that [`Recipe::generate`] gave, with no more room than the case needs.
     pub fn options<'a>(&self, model: &'a [u8], gpu: Option<Gpu<'a>>) -> Options<'a> {
-        let context = self.prompts.iter().max().unwrap_or(&0) + self.decode_steps;
-        Options { model: Source::Memory(model), context, sequences: self.prompts.len() as u32, threads: 0, gpu }
+        let sequences = self.batches.iter().map(Vec::len).max().unwrap_or(0);
+        let context = (0..sequences).map(|sequence| self.position(self.batches.len(), sequence)).max().unwrap_or(0);
+        Options { model: Source::Memory(model), context, sequences: sequences as u32, threads: 0, gpu }
     }
 
     /// Runs the case on a back end that was opened with `options`, and on the reference.
@@ -55,7 +66,7 @@ impl Case {
         let mut reference = Engine::<Reference>::open(options)?;
         let mut rng = fastrand::Rng::with_seed(self.recipe.seed);
         let mut errors = Vec::new();
-        for step in 0..=self.decode_steps {
+        for step in 0..self.batches.len() {
             let spans = self.spans(step);
             let count = spans.iter().map(|span| span.length).sum();
             let tokens: Vec<_> = (0..count).map(|_| rng.u32(..self.recipe.vocabulary as u32)).collect();
@@ -63,7 +74,7 @@ impl Case {
             let (found, expected) = (logits(backend, &batch)?, logits(&mut reference, &batch)?);
             errors.extend(self.rows(&found).zip(self.rows(&expected)).map(|(found, expected)| error(found, expected)));
             if found.len() != expected.len()
-                || (step == self.decode_steps && !self.top_agrees(backend, &batch, &found)?)
+                || (step + 1 == self.batches.len() && !self.top_agrees(backend, &batch, &found)?)
             {
                 errors.push(f64::INFINITY);
             }
@@ -71,12 +82,19 @@ impl Case {
         Ok(Verdict { error: self.worst(errors), tolerance: self.tolerance(options.gpu.is_some()) })
     }
 
-    fn spans(&self, step: u32) -> Vec<Span> {
-        let span = |(sequence, &prompt): (u32, &u32)| match step {
-            0 => Span { sequence, position: 0, length: prompt, outputs: self.outputs.min(prompt) },
-            _ => Span { sequence, position: prompt + step - 1, length: 1, outputs: 1 },
+    /// How many tokens a sequence has before batch `step`.
+    fn position(&self, step: usize, sequence: usize) -> u32 {
+        self.batches[..step].iter().filter_map(|lengths| lengths.get(sequence)).sum()
+    }
+
+    fn spans(&self, step: usize) -> Vec<Span> {
+        let span = |(sequence, &length): (usize, &u32)| Span {
+            sequence: sequence as u32,
+            position: self.position(step, sequence),
+            length,
+            outputs: self.outputs.min(length),
         };
-        (0..).zip(&self.prompts).map(span).collect()
+        self.batches[step].iter().enumerate().map(span).collect()
     }
 
     fn rows<'a>(&self, logits: &'a [f32]) -> impl Iterator<Item = &'a [f32]> {

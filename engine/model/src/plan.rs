@@ -45,6 +45,7 @@ pub struct Attention {
     pub heads: usize,
     /// Divides `heads`. Query head `h` reads key and value head `h / (heads / kv_heads)`.
     pub kv_heads: usize,
+    /// Even.
     pub head_size: usize,
     /// Applied to each head, before the rotation.
     pub query_norm: Option<Norm>,
@@ -62,7 +63,7 @@ pub struct FeedForward {
 #[derive(Clone, Debug)]
 pub struct Experts {
     pub norm: Norm,
-    /// A row for each expert. Back ends keep it in f32, since rounding would flip choices.
+    /// A row for each expert.
     pub router: Matrix,
     pub used: usize,
     /// Stacks of one matrix for each expert.

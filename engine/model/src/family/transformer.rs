@@ -31,6 +31,7 @@ fn attention(reader: &mut Reader, block: &str, width: usize) -> Result<Attention
     let kv_heads = reader.count("attention.head_count_kv", Some(heads), heads)?;
     ensure!(heads % kv_heads == 0, "the model's {heads} query heads cannot share {kv_heads} key heads evenly");
     let head_size = reader.count("attention.key_length", Some(width / heads), MAX_HEAD_SIZE)?;
+    ensure!(head_size % 2 == 0, "the model's heads have the odd size {head_size}");
     let pairing = if reader.family == Family::Llama { Pairing::Adjacent } else { Pairing::Halves };
     let normed = matches!(reader.family, Family::Qwen3 | Family::Qwen3Moe);
     let mut head_norm = |name| normed.then(|| reader.norm(&format!("{block}.{name}"), head_size)).transpose();

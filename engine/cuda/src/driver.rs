@@ -1,0 +1,292 @@
+//! The few things that the engine needs of the CUDA driver, each owned by a type. Only CUDA 12.0 symbols are used.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as FunctionAttribute};
+use kiln_abi::{Error, ErrorKind, Gpu, Result};
+
+/// An address on the card. Zero stands for none.
+pub type Address = u64;
+
+/// Calls the driver.
+macro_rules! call {
+    ($function:ident($($argument:expr),*)) => {
+        // SAFETY: handles come from the types here that own them, and pointers outlive the call. The result is read
+        // as a bare number, since a newer driver has codes that cudarc's enum lacks.
+        check(stringify!($function), std::hint::black_box(unsafe { sys::$function($($argument),*) } as u32))
+    };
+}
+
+fn check(function: &str, code: u32) -> Result<()> {
+    if code == 0 {
+        return Ok(());
+    }
+    let mut name = c"unknown".as_ptr();
+    if let Some(describe) = optional_symbol::<unsafe extern "C" fn(u32, *mut *const c_char) -> u32>("cuGetErrorName") {
+        let mut known = null();
+        // SAFETY: on success the driver points `known` at a static string.
+        name = if unsafe { describe(code, &mut known) } == 0 { known } else { name };
+    }
+    let out_of_memory = code == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
+    let kind = if out_of_memory { ErrorKind::OutOfMemory } else { ErrorKind::Fault };
+    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+    Err(Error::new(kind, format_args!("{function} failed with CUDA error {code} ({name})")))
+}
+
+fn optional_symbol<F: Copy>(name: &str) -> Option<F> {
+    // SAFETY: callers give the symbol's true type.
+    unsafe { sys::culib().get::<F>(name.as_bytes()) }.ok().map(|symbol| *symbol)
+}
+
+static DRIVER_PATH: OnceLock<CString> = OnceLock::new();
+
+/// cudarc searches for the driver by bare names, where a toolkit's stub can win. The builder links this library with
+/// `--wrap=dlopen`, which sends that search here, to the file that the loader chose.
+#[cfg(not(test))]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn __wrap_dlopen(name: *const c_char, flags: c_int) -> *mut c_void {
+    unsafe extern "C" {
+        fn __real_dlopen(name: *const c_char, flags: c_int) -> *mut c_void;
+    }
+    unsafe { __real_dlopen(DRIVER_PATH.get().map_or(name, |path| path.as_ptr()), flags) }
+}
+
+/// A card and its primary context.
+pub struct Device {
+    handle: sys::CUdevice,
+    context: sys::CUcontext,
+    pub multiprocessors: usize,
+    /// Whether a launch may overlap its predecessor inside a graph, which came with CUDA 12.3.
+    pub can_overlap: bool,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Sync for Device {}
+
+impl Device {
+    pub fn open(gpu: Gpu) -> Result<Self> {
+        let unusable = || Error::new(ErrorKind::Fault, format_args!("cannot load {}", gpu.driver.display()));
+        let path = CString::new(gpu.driver.as_os_str().as_encoded_bytes()).map_err(|_| unusable())?;
+        // SAFETY: loading the driver is what the caller asked for.
+        if *DRIVER_PATH.get_or_init(|| path.clone()) != path || !unsafe { sys::is_culib_present() } {
+            return Err(unusable());
+        }
+        let (mut handle, mut context, mut multiprocessors, mut version) = (0, null_mut(), 0, 0);
+        call!(cuInit(0))?;
+        call!(cuDriverGetVersion(&mut version))?;
+        call!(cuDeviceGet(&mut handle, gpu.ordinal as c_int))?;
+        call!(cuDeviceGetAttribute(&mut multiprocessors, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, handle))?;
+        call!(cuDevicePrimaryCtxRetain(&mut context, handle))?;
+        let device = Self {
+            handle,
+            context,
+            multiprocessors: multiprocessors as usize,
+            can_overlap: version >= 12_030 && crate::knob("PDL", 1) == 1,
+        };
+        device.make_current()?;
+        Ok(device)
+    }
+
+    /// For the calling thread.
+    pub fn make_current(&self) -> Result<()> {
+        call!(cuCtxSetCurrent(self.context))
+    }
+
+    pub fn free_bytes(&self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        call!(cuMemGetInfo_v2(&mut free, &mut total))?;
+        Ok(free)
+    }
+}
+
+pub struct DeviceMemory(Address);
+
+impl DeviceMemory {
+    pub fn new(bytes: usize) -> Result<Self> {
+        let mut address = 0;
+        call!(cuMemAlloc_v2(&mut address, bytes))?;
+        Ok(Self(address))
+    }
+
+    pub fn address(&self) -> Address {
+        self.0
+    }
+
+    /// Tells a simulated driver where a tensor lies, so that it can check accesses to the byte.
+    pub fn describe(start: Address, bytes: usize, name: &str) {
+        static DESCRIBE: OnceLock<Option<unsafe extern "C" fn(Address, usize, *const c_char)>> = OnceLock::new();
+        if let Some(describe) = DESCRIBE.get_or_init(|| optional_symbol("kilnDescribeMemory")) {
+            // SAFETY: the name outlives the call.
+            unsafe { describe(start, bytes, CString::new(name).unwrap_or_default().as_ptr()) }
+        }
+    }
+}
+
+/// Pinned host memory, which kernels can read and write.
+pub struct HostMemory<T> {
+    start: *mut T,
+    length: usize,
+    address: Address,
+}
+
+impl<T: bytemuck::Pod> HostMemory<T> {
+    pub fn new(length: usize) -> Result<Self> {
+        let mut start = null_mut();
+        call!(cuMemHostAlloc(&mut start, length * size_of::<T>(), sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
+        let mut memory = Self { start: start.cast(), length, address: 0 };
+        call!(cuMemHostGetDevicePointer_v2(&mut memory.address, start, 0))?;
+        Ok(memory)
+    }
+
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    // SAFETY, for both: any bytes are a `T`, and callers touch them only while their stream is idle.
+
+    pub fn get(&self) -> &[T] {
+        unsafe { std::slice::from_raw_parts(self.start, self.length) }
+    }
+
+    pub fn get_mut(&mut self) -> &mut [T] {
+        unsafe { std::slice::from_raw_parts_mut(self.start, self.length) }
+    }
+}
+
+pub struct Module(sys::CUmodule);
+
+#[derive(Clone, Copy)]
+pub struct Function(sys::CUfunction);
+
+// SAFETY: as for `Device`.
+unsafe impl Send for Module {}
+unsafe impl Send for Function {}
+
+impl Module {
+    pub fn load(cubin: &[u8]) -> Result<Self> {
+        let mut module = null_mut();
+        call!(cuModuleLoadData(&mut module, cubin.as_ptr().cast()))?;
+        Ok(Self(module))
+    }
+
+    /// A kernel, allowed up to `shared_bytes` of dynamic shared memory.
+    pub fn function(&self, name: &str, shared_bytes: u32) -> Result<Function> {
+        let (mut function, symbol) = (null_mut(), CString::new(name).unwrap_or_default());
+        call!(cuModuleGetFunction(&mut function, self.0, symbol.as_ptr()))?;
+        let attribute = FunctionAttribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        call!(cuFuncSetAttribute(function, attribute, shared_bytes as c_int))?;
+        let carve = crate::knob("CARVE", 0);
+        if carve > 0 && !name.starts_with("matmul") && !name.starts_with("attend_prompt") {
+            call!(cuFuncSetAttribute(
+                function,
+                FunctionAttribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                carve as c_int
+            ))?;
+        }
+        Ok(Function(function))
+    }
+}
+
+pub struct Launch {
+    pub function: Function,
+    pub grid: [u32; 3],
+    pub threads: u32,
+    pub shared_bytes: u32,
+    /// Whether it may start before its predecessor has finished.
+    pub overlaps: bool,
+}
+
+pub struct Stream(sys::CUstream);
+
+pub struct Graph(sys::CUgraphExec);
+
+impl Stream {
+    pub fn new() -> Result<Self> {
+        let mut stream = null_mut();
+        call!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+        Ok(Self(stream))
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        call!(cuStreamSynchronize(self.0))
+    }
+
+    pub fn zero(&self, start: Address, bytes: usize) -> Result<()> {
+        call!(cuMemsetD8Async(start, 0, bytes, self.0))
+    }
+
+    /// Pinned `bytes` must stay as they are until the stream is next idle. Others are taken at once.
+    pub fn upload(&self, to: Address, bytes: &[u8]) -> Result<()> {
+        call!(cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), self.0))
+    }
+
+    pub fn download(&self, from: Address, bytes: &mut [u8]) -> Result<()> {
+        call!(cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), from, bytes.len(), self.0))?;
+        self.synchronize()
+    }
+
+    /// `arguments` is the kernel's one parameter.
+    pub fn launch<A>(&self, launch: &Launch, arguments: &A) -> Result<()> {
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: launch.grid[0],
+            gridDimY: launch.grid[1],
+            gridDimZ: launch.grid[2],
+            blockDimX: launch.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: launch.shared_bytes,
+            hStream: self.0,
+            attrs: &mut overlap,
+            numAttrs: launch.overlaps.into(),
+        };
+        let mut parameter = std::ptr::from_ref(arguments).cast_mut().cast::<c_void>();
+        call!(cuLaunchKernelEx(&config, launch.function.0, &mut parameter, null_mut()))
+    }
+
+    /// Records the launches that `record` makes, without running them.
+    pub fn capture(&self, record: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<Graph> {
+        // Relaxed, since a kernel's first launch loads its module.
+        call!(cuStreamBeginCapture_v2(self.0, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
+        let recorded = record();
+        let (mut graph, mut executable) = (null_mut(), null_mut());
+        let ended = call!(cuStreamEndCapture(self.0, &mut graph));
+        recorded?;
+        ended?;
+        let instantiated = call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0));
+        call!(cuGraphDestroy(graph))?;
+        instantiated?;
+        Ok(Graph(executable))
+    }
+
+    pub fn replay(&self, graph: &Graph) -> Result<()> {
+        call!(cuGraphLaunch(graph.0, self.0))
+    }
+}
+
+/// Releasing fails only after a fault, which has been reported by then.
+macro_rules! release_on_drop {
+    ($($type:ident$(<$generic:ident>)?: |$this:ident| $function:ident($handle:expr);)*) => {$(
+        impl$(<$generic>)? Drop for $type$(<$generic>)? {
+            fn drop(&mut self) {
+                let $this = self;
+                let _ = call!($function($handle));
+            }
+        }
+    )*};
+}
+
+release_on_drop! {
+    Device: |device| cuDevicePrimaryCtxRelease_v2(device.handle);
+    DeviceMemory: |memory| cuMemFree_v2(memory.0);
+    HostMemory<T>: |memory| cuMemFreeHost(memory.start.cast());
+    Module: |module| cuModuleUnload(module.0);
+    Stream: |stream| cuStreamDestroy_v2(stream.0);
+    Graph: |graph| cuGraphExecDestroy(graph.0);
+}

@@ -1,0 +1,149 @@
+//! The CUDA back end. It is compiled once, and the builder links it with each variant's cubins.
+//!
+//! Nothing here knows an architecture: launches are sized from the shapes that the cubins declare.
+
+mod arena;
+mod driver;
+mod kernels;
+mod model;
+mod pass;
+mod scratch;
+mod upload;
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use kiln_abi::{Error, ErrorKind, KernelUse, Options};
+use kiln_gguf::Gguf;
+use kiln_model::{Capacity, Chunk, Engine, Executor, Plan, Rows};
+
+use arena::Arena;
+use driver::{Device, DeviceMemory, Graph, Stream};
+use kernels::Kernels;
+use model::Model;
+use pass::Pass;
+use scratch::{Exchange, Scratch};
+
+kiln_abi::export!(Engine<Cuda>);
+
+/// A chunk holds at most this many tokens, and twice as many where experts share them out.
+const CHUNK_TOKENS: usize = 2048;
+const LEAST_CHUNK_TOKENS: usize = 64;
+const MAX_GRAPHS: usize = 128;
+/// Left free for the driver's own needs: code, graphs and stacks.
+const RESERVE_BYTES: usize = 96 << 20;
+
+pub struct Cuda {
+    /// Decode steps, by their tokens, their outputs and their candidates.
+    graphs: HashMap<[usize; 3], Graph>,
+    stream: Stream,
+    kernels: Kernels,
+    model: Model,
+    scratch: Scratch,
+    exchange: Exchange,
+    logits: Vec<f32>,
+    _memory: DeviceMemory,
+    /// Last, since all the above live in its context.
+    device: Device,
+}
+
+pub(crate) fn knob(name: &str, default: usize) -> usize {
+    std::env::var(format!("K_{name}")).map_or(default, |value| value.parse().unwrap())
+}
+
+impl Executor for Cuda {
+    fn load(gguf: Gguf, plan: Plan, options: &Options) -> Result<Self> {
+        let device = Device::open(options.gpu.context("a CUDA variant needs a driver and a card")?)?;
+        let kernels = Kernels::linked(&device)?;
+        let place = |arena: &mut Arena, capacity| -> Result<(Model, Scratch, Vec<upload::Job>)> {
+            let (model, jobs) = Model::place(&plan, options, &kernels, arena)?;
+            let scratch = Scratch::place(&model, capacity, &device, arena);
+            Ok((model, scratch, jobs))
+        };
+        let bytes_for = |capacity| {
+            let mut arena = Arena::measuring();
+            place(&mut arena, capacity).map(|_| arena.bytes())
+        };
+
+        let (capacity, bytes) = fit(ideal_capacity(&plan, options), device.free_bytes()?, bytes_for)?;
+        let memory = DeviceMemory::new(bytes)?;
+        let stream = Stream::new()?;
+        stream.zero(memory.address(), bytes)?;
+        stream.synchronize()?;
+        let (model, scratch, jobs) = place(&mut Arena::inside(&memory), capacity)?;
+        upload::run(&jobs, &gguf, &device, &kernels)?;
+        let exchange = Exchange::new(&model, capacity, &kernels)?;
+        let (graphs, logits) = Default::default();
+        Ok(Self { graphs, stream, kernels, model, scratch, exchange, logits, _memory: memory, device })
+    }
+
+    fn capacity(&self) -> Capacity {
+        self.scratch.capacity
+    }
+
+    fn run(&mut self, chunk: &Chunk, rows: &mut Rows) -> Result<()> {
+        self.device.make_current()?;
+        self.exchange.post(chunk);
+        let Self { graphs, stream, kernels, model, scratch, exchange, device, .. } = self;
+        let pass = Pass { device, stream, kernels, model, scratch, exchange, chunk };
+        // A decode step's launches depend on nothing but these counts: positions are read on the card.
+        if chunk.spans.len() == chunk.tokens.len() {
+            let key = [chunk.tokens.len(), chunk.outputs.len(), rows.top()];
+            if !graphs.contains_key(&key) {
+                if graphs.len() == MAX_GRAPHS {
+                    graphs.clear();
+                }
+                graphs.insert(key, stream.capture(|| pass.launch(rows.top()))?);
+            }
+            stream.replay(&graphs[&key])?;
+        } else {
+            pass.launch(rows.top())?;
+        }
+        self.collect(chunk.outputs.len(), rows)
+    }
+
+    fn kernels(&self) -> Vec<KernelUse> {
+        self.kernels.uses()
+    }
+}
+
+impl Cuda {
+    /// Waits for the pass, and appends its rows.
+    fn collect(&mut self, count: usize, rows: &mut Rows) -> Result<()> {
+        self.stream.synchronize()?;
+        if rows.top() > 0 {
+            (0..count).for_each(|row| rows.push_candidates(self.exchange.candidates(row, rows.top())));
+        } else if count > 0 {
+            let stride = self.model.output.rows();
+            self.logits.resize(count * stride, 0.0);
+            self.stream.download(self.scratch.sums, bytemuck::cast_slice_mut(&mut self.logits))?;
+            self.logits.chunks(stride).for_each(|row| rows.push_logits(&row[..self.model.vocabulary]));
+        }
+        Ok(())
+    }
+}
+
+fn ideal_capacity(plan: &Plan, options: &Options) -> Capacity {
+    let mixture = plan.matrices().any(|matrix| matrix.stack() > 1);
+    let sequences = options.sequences as usize;
+    let tokens = (knob("CHUNK", CHUNK_TOKENS) << usize::from(mixture)).min(options.context as usize * sequences);
+    Capacity { tokens, outputs: sequences.clamp(32, 128).min(tokens) }
+}
+
+/// The largest capacity up to `ideal` that fits the free memory, and the bytes that it takes.
+fn fit(ideal: Capacity, free: usize, bytes_for: impl Fn(Capacity) -> Result<usize>) -> Result<(Capacity, usize)> {
+    let mut capacity = ideal;
+    loop {
+        let bytes = bytes_for(capacity)?;
+        if bytes + RESERVE_BYTES <= free {
+            return Ok((capacity, bytes));
+        }
+        if capacity.tokens <= LEAST_CHUNK_TOKENS {
+            let (needed, free) = ((bytes + RESERVE_BYTES).div_ceil(1 << 20), free >> 20);
+            let message = format!("the model and its context need {needed} MiB, and the card has {free} MiB free");
+            return Err(Error::new(ErrorKind::OutOfMemory, message).into());
+        }
+        capacity.tokens /= 2;
+        capacity.outputs = capacity.outputs.min(capacity.tokens);
+    }
+}

@@ -1,0 +1,150 @@
+//! A matrix times one token (see `kernels/cuda/weights/matvec.cuh`).
+
+use anyhow::Result;
+
+use super::Pass;
+use crate::driver::Address;
+use crate::kernels::Kernel;
+use crate::model::{Norm, Router, Segment, Weights};
+
+/// The shared memory that an item's sums take.
+const ITEM_BYTES: usize = 64;
+/// Items in a block: the kernel can number up to the first, and past the second would crowd out its successor.
+const MAX_ITEMS: usize = 1023;
+const ENOUGH_ITEMS: usize = 384;
+
+#[derive(Clone, Copy)]
+pub enum Input {
+    /// The residual stream, under this norm.
+    Normed(Norm),
+    /// Activations.
+    Ready(Address),
+}
+
+#[derive(Clone, Copy)]
+pub enum Output {
+    Store(Address),
+    /// Added to the residual stream, summed over the experts if there are any.
+    Add,
+    /// Activations, with this stride between experts.
+    Swiglu(Address, usize),
+}
+
+#[repr(C)]
+struct Arguments {
+    tiles: Address,
+    input: Address,
+    output: Address,
+    bias: Address,
+    scores: Address,
+    norm: Norm,
+    row_tiles: u32,
+    column_tiles: u32,
+    ending: u32,
+    experts: u32,
+    used: u32,
+    parts: u32,
+    output_stride: u32,
+    sibling: u32,
+    burst: u32,
+    ahead: u32,
+    lead: u32,
+}
+
+/// How a block's shared memory is spent.
+struct Budget {
+    input_bytes: usize,
+    stash_bytes: usize,
+    items_per_row: usize,
+    /// The most rows of tiles that a block may take; 0 if not even one fits.
+    rows: usize,
+}
+
+impl Budget {
+    fn new(kernel: &Kernel, weights: &Weights, normed: bool, parts: usize) -> Self {
+        let input_bytes = 2 * parts * weights.stride();
+        let stash_bytes = if normed { 4 * weights.stride() } else { 0 };
+        let items_per_row = parts * weights.column_tiles() * kernel.shape.tokens as usize;
+        let room = (kernel.shape.shared_bytes as usize).saturating_sub(input_bytes);
+        let items = (room / ITEM_BYTES).min(MAX_ITEMS).min(ENOUGH_ITEMS.max(items_per_row));
+        Self {
+            input_bytes,
+            stash_bytes,
+            items_per_row,
+            rows: if stash_bytes <= room { items / items_per_row } else { 0 },
+        }
+    }
+
+    fn shared_bytes(&self, rows: usize) -> usize {
+        self.input_bytes + self.stash_bytes.max(rows * self.items_per_row * ITEM_BYTES)
+    }
+}
+
+impl Pass<'_> {
+    /// Whether every input of the model fits a block's shared memory. Very wide models on old cards do not.
+    pub(super) fn matvecs_fit(&self) -> Result<bool> {
+        let attention = self.model.attentions().flat_map(|step| [(&step.inputs, true, 1), (&step.output, false, 1)]);
+        let mlps = self.model.mlps().flat_map(|mlp| [(&mlp.inputs, true, 1), (&mlp.down, false, mlp.used())]);
+        for (weights, normed, parts) in attention.chain(mlps).chain([(&self.model.output, true, 1)]) {
+            for segment in &weights.segments {
+                if Budget::new(self.matvec_kernel(segment)?, weights, normed, parts).rows == 0 {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn matvec_kernel(&self, segment: &Segment) -> Result<&Kernel> {
+        self.kernels.get(&format!("matvec_{}", segment.format))
+    }
+
+    /// With a router, `weights` is a stack, of which the scores in `scratch.scores` choose.
+    pub(super) fn matvec(
+        &self,
+        weights: &Weights,
+        input: Input,
+        output: Output,
+        router: Option<&Router>,
+    ) -> Result<()> {
+        let (experts, used) = router.map_or((0, 1), |router| (router.experts, router.used));
+        let (input, norm, normed) = match input {
+            Input::Normed(norm) => (self.scratch.residual, norm, true),
+            Input::Ready(activations) => (activations, Norm::default(), false),
+        };
+        let (ending, output, output_stride, parts) = match output {
+            Output::Store(sums) => (0, sums, weights.rows(), 1),
+            Output::Add => (1, self.scratch.residual, 0, used),
+            Output::Swiglu(activations, stride) => (2, activations, stride, 1),
+        };
+        for (index, segment) in weights.segments.iter().enumerate() {
+            let kernel = self.matvec_kernel(segment)?;
+            let budget = Budget::new(kernel, weights, normed, parts);
+            // Whole waves of one block for each SM.
+            let wave = (self.device.multiprocessors * parts / used).max(1);
+            let blocks = segment.row_tiles.div_ceil(budget.rows).next_multiple_of(wave).min(segment.row_tiles);
+            let arguments = Arguments {
+                tiles: segment.tiles,
+                input,
+                output: output + 4 * segment.first_row as Address,
+                bias: segment.bias,
+                scores: if router.is_some() { self.scratch.scores } else { 0 },
+                norm,
+                row_tiles: segment.row_tiles as u32,
+                column_tiles: weights.column_tiles() as u32,
+                ending,
+                experts: experts as u32,
+                used: used as u32,
+                parts: parts as u32,
+                output_stride: output_stride as u32,
+                sibling: (index > 0).into(),
+                burst: crate::knob("BURST", 2) as u32,
+                ahead: crate::knob("AHEAD", 1) as u32,
+                lead: crate::knob("LEAD", 3) as u32,
+            };
+            let shared_bytes = budget.shared_bytes(segment.row_tiles.div_ceil(blocks));
+            kernel.launch_with_shared(self.stream, [blocks, used / parts, 1], shared_bytes, &arguments)?;
+        }
+        Ok(())
+    }
+}

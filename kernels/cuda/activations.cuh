@@ -1,0 +1,43 @@
+// The inputs of matrices: rows of f16, shuffled within each 16.
+//
+// Tensor cores give a lane the columns 2t, 2t + 1, 2t + 8 and 2t + 9. The shuffle puts four consecutive values there,
+// which is what one entry of a codebook covers. Rows are padded with finite values, which meet weights of zero.
+#pragma once
+
+#include "primitives/pair.cuh"
+
+using Half = uint16_t;
+
+// Where a column is stored.
+INLINE int shuffled(int column) { return (column & ~14) | (column & 2) << 2 | (column & 12) >> 1; }
+
+INLINE void store_activation(Half* row, int column, float value) {
+    row[shuffled(column)] = static_cast<Half>(narrow_clamped(value, 0.0f));
+}
+
+// `column` is a multiple of 4.
+INLINE void store_activations(Half* row, int column, float4 values, float scale) {
+    uint32_t* const pairs = reinterpret_cast<uint32_t*>(row + shuffled(column));
+    pairs[0] = narrow_clamped(values.x * scale, values.y * scale);
+    pairs[4] = narrow_clamped(values.z * scale, values.w * scale);
+}
+
+INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+INLINE float squares(float4 a) { return a.x * a.x + a.y * a.y + a.z * a.z + a.w * a.w; }
+
+// sum × keep + term × scale
+INLINE float4 blend(float4 sum, float keep, float4 term, float scale) {
+    return {sum.x * keep + term.x * scale, sum.y * keep + term.y * scale, sum.z * keep + term.z * scale,
+            sum.w * keep + term.w * scale};
+}
+
+INLINE float swiglu(float gate, float up) { return __fdividef(gate, 1.0f + power_of_two(-kLog2E * gate)) * up; }
+
+// RMS normalisation. `weight` is padded with zeros, like the rows it meets.
+struct Norm {
+    const float* weight;
+    int width;
+    float epsilon;
+
+    INLINE float scale(float sum_of_squares) const { return rsqrtf(__fdividef(sum_of_squares, width) + epsilon); }
+};

@@ -1,0 +1,36 @@
+// A thread's place in its warp, and sums across threads.
+#pragma once
+
+#include "kernel.cuh"
+
+INLINE int lane_index() { return threadIdx.x % 32; }
+INLINE int warp_index() { return threadIdx.x / 32; }
+
+// Tensor cores see a warp as eight quads of four lanes. A quad holds the rows `quad` and `quad + 8` of a fragment.
+INLINE int quad_index() { return threadIdx.x % 32 / 4; }
+INLINE int lane_in_quad() { return threadIdx.x % 4; }
+
+constexpr uint32_t kAllLanes = 0xffffffff;
+
+// Over each aligned run of `Lanes` lanes, all of which get the result.
+template <int Lanes>
+INLINE float sum_lanes(float value) {
+    UNROLL for (int gap = 1; gap < Lanes; gap *= 2) value += __shfl_xor_sync(kAllLanes, value, gap);
+    return value;
+}
+
+template <int Lanes>
+INLINE float max_lanes(float value) {
+    UNROLL for (int gap = 1; gap < Lanes; gap *= 2) value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, gap));
+    return value;
+}
+
+// Once in a kernel.
+template <int Threads>
+INLINE float sum_block(float value) {
+    __shared__ float sums[Threads / 32];
+    value = sum_lanes<32>(value);
+    if (lane_index() == 0) sums[warp_index()] = value;
+    __syncthreads();
+    return sum_lanes<Threads / 32>(sums[lane_index() % (Threads / 32)]);
+}

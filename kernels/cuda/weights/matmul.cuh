@@ -1,0 +1,135 @@
+// A matrix times many tokens. Grid: blocks of tokens × blocks of rows × splits of the columns.
+//
+// Each warp has rows of its own, which it loads into registers and decodes there. Only the activations pass through
+// shared memory. Each split stores its own sums, which whoever reads them adds up.
+#pragma once
+
+#include "activations.cuh"
+#include "primitives/overlap.cuh"
+#include "weights/product.cuh"
+
+template <class Format, int Warps, int RowTiles, int Tokens>
+struct Matmul : Shape {
+    using Sums = Product<RowTiles, Tokens>;
+    using Stage = typename Sums::Stage;
+    static constexpr int kThreads = 32 * Warps, kRows = Warps * RowTiles * kTileRows, kTokens = Tokens;
+    static constexpr int kBlocksPerSm = Tokens == 128 ? 8 / Warps : RowTiles == 2 ? 3 : 5;
+    static constexpr int kAhead = HAS_WARPGROUPS ? 2 : HAS_ASYNC_COPY ? 3 : 1, kStages = kAhead + Sums::kStagesInUse;
+    static constexpr int kAlignment = 1024, kSharedBytes = kStages * sizeof(Stage) + kAlignment;
+    static constexpr int kChunks = Tokens * 8 / kThreads, kTilesAhead = 2;
+
+    struct Arguments {
+        const Format* tiles;
+        const Half* input;
+        void* output;  // f32 with the bias, or if `gated` the SwiGLU of each tile's upper and lower rows as activations.
+        const float* bias;
+        // For a stack of experts: each block's expert and the rows of output that are its tokens, or else -1.
+        const int *block_experts, *block_rows;
+        int row_tiles, column_tiles, slices;
+        int tokens;
+        int outputs_per_input;  // How many rows of output share a row of input.
+        int output_stride, split_stride;
+        int gated;
+        Turn turn;
+        int padding;
+    };
+
+    static INLINE void run(const Arguments& a) {
+        __shared__ int output_rows[Tokens];
+        uint8_t* const shared = dynamic_shared<uint8_t>();
+        Stage* const stages = reinterpret_cast<Stage*>(shared + (0 - shared_address(shared)) % kAlignment);
+        const int first = a.slices * blockIdx.z / gridDim.z, end = a.slices * (blockIdx.z + 1) / gridDim.z;
+        const int first_tile = (blockIdx.y * Warps + warp_index()) * RowTiles;
+
+        load_tables<Format>();
+        if (a.block_experts) a.turn.begin();
+        const int expert = a.block_experts ? a.block_experts[blockIdx.x] : 0;
+        if (expert < 0) return a.turn.end();
+
+        // Rows past the matrix's end repeat its last, and are not stored.
+        const Format* rows[RowTiles];
+        typename Format::Slice next[RowTiles];
+        const auto ask_for = [&](int tile) {
+            if (tile * kSlices < end) UNROLL for (const Format* row : rows) prefetch(row + tile, sizeof(Format));
+        };
+        const auto load = [&](uint32_t slice) {
+            UNROLL for (int i = 0; i < RowTiles; ++i) next[i] = rows[i][slice / kSlices].load(slice % kSlices);
+        };
+        UNROLL for (int i = 0; i < RowTiles; ++i) {
+            rows[i] = a.tiles + (expert * a.row_tiles + min(first_tile + i, a.row_tiles - 1)) * a.column_tiles;
+        }
+        NO_UNROLL for (int i = 0; i <= kTilesAhead; ++i) ask_for(first / kSlices + i);
+        load(first);
+        a.turn.begin();
+        release_successor();
+
+        if (threadIdx.x < Tokens) {
+            const int token = blockIdx.x * Tokens + threadIdx.x;
+            output_rows[threadIdx.x] = a.block_rows ? a.block_rows[token] : token < a.tokens ? token : -1;
+        }
+        __syncthreads();
+        const auto token_of = [](int chunk) -> int { return (chunk * kThreads + threadIdx.x) / 8; };
+        uint32_t sources[kChunks];
+        UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
+            const uint32_t row = static_cast<uint32_t>(max(output_rows[token_of(chunk)], 0)) / a.outputs_per_input;
+            sources[chunk] = (row * a.column_tiles * kSlices + first) * 8 + threadIdx.x % 8;
+        }
+
+        Sums product;
+        pipeline<kChunks, kAhead>(
+            end - first,
+            [&](uint32_t i, int chunk) { return reinterpret_cast<const uint4*>(a.input) + (sources[chunk] + 8 * i); },
+            [&](uint32_t i, int chunk) { return Sums::destination(stages[i % kStages], token_of(chunk), threadIdx.x % 8); },
+            [&](uint32_t i) {
+                typename Format::Slice slices[RowTiles];
+                UNROLL for (int tile = 0; tile < RowTiles; ++tile) slices[tile] = next[tile];
+                const uint32_t following = min(first + i + 1, end - 1);
+                load(following);
+                if (following % kSlices == 0) ask_for(following / kSlices + kTilesAhead);
+                UNROLL for (int step = 0; step < kSteps; ++step) {
+                    Fragment weights[RowTiles];
+                    UNROLL for (int tile = 0; tile < RowTiles; ++tile) weights[tile] = decode_step<Format>(slices[tile], step);
+                    product.add(weights, stages[i % kStages], step);
+                }
+            });
+        product.finish();
+        if (a.gated) store_gated(a, product, first_tile, output_rows);
+        else store(a, product, first_tile, output_rows);
+        a.turn.end();
+    }
+
+    // Calls `put(start of the token's output, tile, upper row's sum, lower row's sum)` for all that a lane holds.
+    template <class Element, class Put>
+    static INLINE void for_each(const Arguments& a, const Sums& product, int first_tile, const int* output_rows,
+                                Element* output, Put put) {
+        UNROLL for (int n = 0; n < Tokens / 8; ++n) UNROLL for (int i = 0; i < 2; ++i) {
+            const int row = output_rows[8 * n + 2 * lane_in_quad() + i];
+            UNROLL for (int tile = 0; tile < RowTiles; ++tile) {
+                if (row < 0 || first_tile + tile >= a.row_tiles) continue;
+                put(output + static_cast<int64_t>(row) * a.output_stride, tile, product.sums[tile][n][i],
+                    product.sums[tile][n][2 + i]);
+            }
+        }
+    }
+
+    static INLINE void store_gated(const Arguments& a, const Sums& product, int first_tile, const int* output_rows) {
+        for_each(a, product, first_tile, output_rows, static_cast<Half*>(a.output),
+                 [&](Half* out, int tile, float gate, float up) {
+                     store_activation(out, 8 * (first_tile + tile) + quad_index(), swiglu(gate, up));
+                 });
+    }
+
+    static INLINE void store(const Arguments& a, const Sums& product, int first_tile, const int* output_rows) {
+        const int first_row = first_tile * kTileRows + quad_index();
+        float bias[2 * RowTiles];
+        UNROLL for (int i = 0; i < 2 * RowTiles; ++i) {
+            const bool biased = a.bias && blockIdx.z == 0 && first_tile + i / 2 < a.row_tiles;
+            bias[i] = biased ? a.bias[first_row + 8 * i] : 0.0f;
+        }
+        float* const output = static_cast<float*>(a.output) + static_cast<int64_t>(blockIdx.z) * a.split_stride + first_row;
+        for_each(a, product, first_tile, output_rows, output, [&](float* out, int tile, float upper, float lower) {
+            out[kTileRows * tile] = upper + bias[2 * tile];
+            out[kTileRows * tile + 8] = lower + bias[2 * tile + 1];
+        });
+    }
+};

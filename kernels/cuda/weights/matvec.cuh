@@ -1,0 +1,171 @@
+// A matrix times one token, at the speed of memory. Grid: a few blocks for each SM × experts.
+//
+// A block takes a run of whole rows of tiles. Its warps share out that run's items (a tile, or half of a large one),
+// leave 16 sums for each in shared memory, and add those up at the end. So the loop has no barrier, and the order of
+// additions is fixed.
+#pragma once
+
+#include "activations.cuh"
+#include "primitives/overlap.cuh"
+#include "routing.cuh"
+#include "weights/tile.cuh"
+
+// Divides numbers below 1024 by one of them.
+struct SmallDivisor {
+    int divisor, inverse;
+
+    INLINE explicit SmallDivisor(int by) : divisor(by), inverse((1 << 20) / by + 1) {}
+    INLINE int quotient(int n) const { return n * inverse >> 20; }
+    INLINE int remainder(int n) const { return n - quotient(n) * divisor; }
+};
+
+template <class Format>
+struct Matvec : Shape {
+    // Two blocks fit an SM, so that the next kernel can fetch weights while this one runs.
+    static constexpr int kThreads = 512, kBlocksPerSm = HAS_TENSOR_CORES ? 2 : 1, kWarps = kThreads / 32;
+    static constexpr int kSharedBytes = smaller(SHARED_LIMIT, 96 << 10) - (9 << 10);
+    static constexpr int kItemsPerTile = sizeof(Format) > 5000 ? 2 : 1, kItemSlices = kSlices / kItemsPerTile;
+    static constexpr int kTokens = kItemsPerTile;  // For the host.
+
+    enum Ending : int {
+        kStore,   // As f32, with the bias.
+        kAdd,     // To the residual stream, likewise.
+        kSwiglu,  // Of each tile's upper and lower rows, as activations.
+    };
+
+    struct Arguments {
+        const Format* tiles;
+        const void* input;  // The residual stream if there is a norm, and else activations.
+        void* output;
+        const float* bias;
+        const float* scores;  // The router's, for a stack of experts.
+        Norm norm;
+        int row_tiles, column_tiles;
+        Ending ending;
+        int experts, used;
+        int parts;          // The experts whose results a block sums, each with its own row of input: 1 or `used`.
+        int output_stride;  // Between experts that are not summed.
+        Turn turn;
+        int burst, ahead, lead, padding;
+    };
+
+    static INLINE void run(const Arguments& a) {
+        __shared__ Choice choice;
+        const int first_tile = a.row_tiles * blockIdx.x / gridDim.x;
+        const int tile_count = a.row_tiles * (blockIdx.x + 1) / gridDim.x - first_tile;
+        const SmallDivisor per_row(a.column_tiles * kItemsPerTile), per_part(tile_count * per_row.divisor);
+        const int items = a.parts * per_part.divisor, columns = a.column_tiles * kTileColumns;
+        Half* const input = dynamic_shared<Half>();
+        float2* const sums = reinterpret_cast<float2*>(input + a.parts * columns);
+
+        load_tables<Format>();
+        // A normed input comes straight after the router. Any other leaves a kernel between, so the scores are there.
+        if (a.scores && a.norm.weight) a.turn.begin();
+        if (a.scores) choice.choose(a.scores, a.experts, a.used);
+        else choice.choose_only();
+
+        const auto tile_of = [&](int item) {
+            const int expert = choice.experts[blockIdx.y + per_part.quotient(item)];
+            return a.tiles + ((expert * a.row_tiles + first_tile) * a.column_tiles + per_part.remainder(item) / kItemsPerTile);
+        };
+        const auto ask_for = [&](int item) {
+            if (item < items && item % kItemsPerTile == 0) prefetch(tile_of(item), sizeof(Format));
+        };
+        typename Format::Slice slices[kItemSlices];
+        const auto load = [&](int item) {
+            const Format* const tile = tile_of(item);
+            UNROLL for (int i = 0; i < kItemSlices; ++i) slices[i] = tile->load(item % kItemsPerTile * kItemSlices + i);
+        };
+
+        int item = warp_index();
+        load(min(item, items - 1));
+        NO_UNROLL for (int i = 1; i <= a.burst; ++i) ask_for(item + i * kWarps);
+        if (a.norm.weight && blockIdx.x == 0 && item == 0) prefetch(a.norm.weight, columns * sizeof(float));
+        a.turn.begin();
+        if (items <= a.lead * kWarps) release_successor();
+        if (a.norm.weight) normalize_input(a, input, reinterpret_cast<float4*>(sums));
+        else copy_input(a, input);
+        __syncthreads();
+
+        while (item < items) {
+            if (items - item <= a.lead * kWarps) release_successor();
+            if (item + a.ahead * kWarps >= (a.burst + 1) * kWarps && a.ahead) ask_for(item + a.ahead * kWarps);
+            const int column = per_part.quotient(item) * columns + per_row.remainder(item) * kItemSlices * kSliceColumns;
+            const float2 rows = multiply(slices, input + column);
+            if (lane_in_quad() == 0) sums[8 * item + quad_index()] = rows;
+            item += kWarps;
+            if (item < items) load(item);
+        }
+        __syncthreads();
+
+        NO_UNROLL for (int tile = warp_index(); tile < tile_count; tile += kWarps) {
+            float upper = 0.0f, lower = 0.0f;
+            NO_UNROLL for (int part = 0; part < a.parts; ++part) {
+                const float share = a.parts > 1 ? choice.share(part, a.used) : 1.0f;
+                const float2* const row = sums + 8 * (part * per_part.divisor + tile * per_row.divisor) + quad_index();
+#pragma unroll 4
+                for (int i = lane_in_quad(); i < per_row.divisor; i += 4) {
+                    upper += share * row[8 * i].x, lower += share * row[8 * i].y;
+                }
+            }
+            finish(a, first_tile + tile, sum_lanes<4>(upper), sum_lanes<4>(lower));
+        }
+        a.turn.end();
+    }
+
+    // `stash` keeps the weighted values in f32 until their scale is known.
+    static INLINE void normalize_input(const Arguments& a, Half* input, float4* stash) {
+        const int count = a.column_tiles * kTileColumns / 4;
+        float total = 0.0f;
+#pragma unroll 2
+        for (int i = threadIdx.x; i < count; i += kThreads) {
+            const float4 values = static_cast<const float4*>(a.input)[i];
+            total += squares(values);
+            stash[i] = values * __ldg(reinterpret_cast<const float4*>(a.norm.weight) + i);
+        }
+        const float scale = a.norm.scale(sum_block<kThreads>(total));
+        NO_UNROLL for (int i = threadIdx.x; i < count; i += kThreads) store_activations(input, 4 * i, stash[i], scale);
+    }
+
+    static INLINE void copy_input(const Arguments& a, Half* input) {
+        copy_to_shared<kThreads>(reinterpret_cast<uint4*>(input), static_cast<const uint4*>(a.input),
+                                 a.parts * a.column_tiles * kTileColumns / 8);
+    }
+
+    // The sums of a quad's two rows over one item.
+    static INLINE float2 multiply(const typename Format::Slice (&slices)[kItemSlices], const Half* input) {
+#if HAS_TENSOR_CORES
+        // All eight columns of the product are the same token.
+        float sums[4] = {};
+        UNROLL for (int step = 0; step < kItemSlices * kSteps; step += 2) {
+            const uint4 b = load_matrices(input + 16 * step + lane_index() / 8 * 8);
+            mma(sums, decode_step<Format>(slices[step / kSteps], step % kSteps), b.x, b.y);
+            mma(sums, decode_step<Format>(slices[step / kSteps], step % kSteps + 1), b.z, b.w);
+        }
+        return {sums[0], sums[2]};
+#else
+        float sums[2] = {};
+        UNROLL for (int pair = 0; pair < kItemSlices * 16; ++pair) {
+            const float2 x = widen(reinterpret_cast<const uint32_t*>(input)[pair / 2 * 4 + lane_in_quad()]);
+            const Pair weights = Format::decode(slices[pair / 16], pair % 16);
+            sums[pair % 2] = fmaf(weights.y, x.y, fmaf(weights.x, x.x, sums[pair % 2]));
+        }
+        return {sum_lanes<4>(sums[0]), sum_lanes<4>(sums[1])};
+#endif
+    }
+
+    static INLINE void finish(const Arguments& a, int tile, float upper, float lower) {
+        const int offset = blockIdx.y * a.output_stride;
+        if (a.ending == kSwiglu) {
+            if (lane_in_quad() > 0) return;
+            store_activation(static_cast<Half*>(a.output) + offset, 8 * tile + quad_index(), swiglu(upper, lower));
+        } else if (lane_in_quad() < 2) {
+            const int row = kTileRows * tile + quad_index() + 8 * lane_in_quad();
+            const float value = (lane_in_quad() ? lower : upper) + (a.bias ? a.bias[row] : 0.0f);
+            float* const out = static_cast<float*>(a.output) + offset + row;
+            // No other thread adds here. The atomic only spares the wait for a load.
+            if (a.ending == kAdd) atomicAdd(out, value);
+            else *out = value;
+        }
+    }
+};
