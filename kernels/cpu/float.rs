@@ -69,6 +69,10 @@ impl<E: Element> Product for FloatProduct<E> {
         encoded[..input.len() * LANES].copy_from_slice(cast_slice(input));
     }
 
+    fn uses_panel(&self, _: usize) -> bool {
+        false
+    }
+
     fn multiply(&self, strip: &[Bytes], inputs: &[u32], _: &mut Vec<Words>, outputs: &mut [Floats]) {
         let columns = cast_slice(strip);
         outputs.fill(Floats::zeroed());

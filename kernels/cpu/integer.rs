@@ -275,12 +275,17 @@ impl<F: Quantised, D: Dot> Product for IntegerProduct<F, D> {
         encode::<F>(input, encoded);
     }
 
+    fn uses_panel(&self, inputs: usize) -> bool {
+        inputs.div_ceil(TILE) >= F::PANEL_FROM
+    }
+
     fn multiply(&self, strip: &[Bytes], inputs: &[u32], panel: &mut Vec<Words>, outputs: &mut [Floats]) {
         let columns = strip.len() / F::BLOCK_BYTES * F::BLOCK;
         let stride = self.encoded_words(columns);
         let packed = Packed::<F>(strip, PhantomData);
+        let direct = !self.uses_panel(outputs.len());
         let tiles = inputs.chunks(TILE * stride).zip(outputs.chunks_mut(TILE));
-        if tiles.len() < F::PANEL_FROM {
+        if direct {
             return tiles.for_each(|(inputs, outputs)| tile::<F, D>(&packed, inputs, outputs));
         }
         let groups = columns / F::GROUP;

@@ -9,6 +9,8 @@ pub mod elementwise;
 mod float;
 mod formats;
 mod integer;
+#[cfg(test)]
+mod tests;
 mod vector;
 
 use kiln_gguf::Format;
@@ -27,6 +29,9 @@ pub trait Product: Sync {
 
     /// Puts one input in the form that `multiply` reads.
     fn encode(&self, input: &[Floats], encoded: &mut [u32]);
+
+    /// Whether so many inputs take the path on which a strip is first decoded into a panel.
+    fn uses_panel(&self, inputs: usize) -> bool;
 
     /// Sets each of `outputs` to the strip times the next of the encoded `inputs`. `panel` is scratch space.
     fn multiply(&self, strip: &[Bytes], inputs: &[u32], panel: &mut Vec<Words>, outputs: &mut [Floats]);

@@ -6,6 +6,7 @@
 mod attention;
 mod cache;
 mod cores;
+mod coverage;
 mod feed_forward;
 #[path = "../../../kernels/cpu/mod.rs"]
 mod kernels;
@@ -109,7 +110,7 @@ impl Executor for Cpu {
     }
 
     fn kernels(&self) -> Vec<KernelUse> {
-        self.workspace.multiplier.kernels()
+        self.workspace.multiplier.coverage.kernels()
     }
 }
 

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
-use kiln_abi::KernelUse;
 use kiln_gguf::Format;
 use kiln_model::plan::Matrix;
 
-use crate::kernels::{Dots, Floats, LANES, Words, elementwise};
+use crate::coverage::Coverage;
+use crate::kernels::{Floats, LANES, Words, elementwise};
 use crate::weights::{Loaded, Weights, strip_count};
 use crate::{Threads, first_of};
 
@@ -110,19 +110,14 @@ impl Operands<'_> {
 pub struct Multiplier {
     pub threads: Threads,
     weights: Weights,
-    encodings: HashMap<Format, Encoding>,
-}
-
-/// The latest inputs that were encoded for a format, and how many times that has happened.
-#[derive(Default)]
-struct Encoding {
-    words: Vec<u32>,
-    uses: u64,
+    /// The latest inputs that were encoded for each format.
+    encodings: HashMap<Format, Vec<u32>>,
+    pub coverage: Coverage,
 }
 
 impl Multiplier {
     pub fn new(threads: Threads, weights: Weights) -> Self {
-        Self { threads, weights, encodings: HashMap::new() }
+        Self { coverage: Coverage::new(weights.dots), threads, weights, encodings: HashMap::new() }
     }
 
     /// Multiplies the same inputs by each of `matrices`. The routes cover the inputs in order, and none is empty.
@@ -164,40 +159,23 @@ impl Multiplier {
         for (index, matrix) in matrices.iter().enumerate() {
             if matrices[..index].iter().all(|earlier| earlier.format() != matrix.format()) {
                 self.encode(matrix, count, input);
+                self.coverage.record(matrix.format(), routes);
             }
         }
         let operands =
-            |matrix| Operands { weights: self.weights.get(matrix), inputs: &self.encodings[&matrix.format()].words };
+            |matrix| Operands { weights: self.weights.get(matrix), inputs: &self.encodings[&matrix.format()] };
         (matrices.map(operands), &mut self.threads)
     }
 
     fn encode(&mut self, matrix: &Matrix, count: usize, input: Input) {
         let (kernel, columns) = (self.weights.dots.product(matrix.format()), matrix.columns());
         let encoding = self.encodings.entry(matrix.format()).or_default();
-        encoding.uses += 1;
         let words = kernel.encoded_words(columns);
-        let rows = first_of(&mut encoding.words, count * words).chunks_mut(words).enumerate();
+        let rows = first_of(encoding, count * words).chunks_mut(words).enumerate();
         self.threads.for_each(rows, |(index, encoded), scratch| {
             let row = first_of(&mut scratch.vectors, columns.div_ceil(LANES));
             input(*index, row);
             kernel.encode(row, encoded);
         });
-    }
-
-    /// The product of each format, on each side of the choice of [`Dots`] if it is quantised.
-    pub fn kernels(&self) -> Vec<KernelUse> {
-        let mut kernels = Vec::new();
-        for &format in Format::ALL {
-            let uses = self.encodings.get(&format).map_or(0, |encoding| encoding.uses);
-            let mut list = |module, launches| kernels.push(KernelUse { module, name: format.to_string(), launches });
-            if format.block_values() == 1 {
-                list("float".into(), uses);
-            } else {
-                Dots::ALL.iter().for_each(|&dots| {
-                    list(dots.name.into(), if dots.name == self.weights.dots.name { uses } else { 0 })
-                });
-            }
-        }
-        kernels
     }
 }

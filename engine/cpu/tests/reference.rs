@@ -1,19 +1,20 @@
 //! The back end against the f32 reference, at the level that the tests are compiled for. Smoke runs cover the others.
 
 use kiln_abi::guest::Open;
-use kiln_abi::{Backend, Batch, ErrorKind, Options, Output, Span};
+use kiln_abi::{Backend, Batch, ErrorKind, KernelUse, Options, Output, Span};
 use kiln_cpu::Cpu;
 use kiln_gguf::Format;
 use kiln_model::check::Case;
 use kiln_model::seeded::Recipe;
 use kiln_model::{Engine, Family};
 
-fn error_of(case: &Case) -> f64 {
+fn check(case: &Case) -> Vec<KernelUse> {
     let model = case.recipe.generate();
     let options = Options { threads: 3, ..case.options(&model, None) };
-    let verdict = case.run(&mut Engine::<Cpu>::open(&options).unwrap(), &options).unwrap();
+    let mut engine = Engine::<Cpu>::open(&options).unwrap();
+    let verdict = case.run(&mut engine, &options).unwrap();
     assert!(verdict.passed(), "{verdict:?} for {case:?}");
-    verdict.error
+    engine.kernels()
 }
 
 /// The logits of the last of 40 tokens.
@@ -27,11 +28,12 @@ fn last_logits(options: &Options) -> Vec<f32> {
 }
 
 #[test]
-fn every_format_agrees() {
+fn every_format_agrees_and_runs_all_its_kernels() {
     for &format in Format::ALL {
-        let error = error_of(&Case::new(Recipe::new(Family::Llama, format)));
-        // Rounding the inputs costs far less than the general tolerance, under which a decoder's slip could hide.
-        assert!(error < 1.5e-3, "{format}: {error}");
+        let kernels = check(&Case { prompts: vec![14], ..Case::new(Recipe::new(Family::Llama, format)) });
+        let launched: Vec<_> = kernels.iter().filter(|kernel| kernel.launches > 0).map(|kernel| &kernel.name).collect();
+        let expected = [format.to_string(), format!("{format}_panel")];
+        assert!(launched.iter().copied().eq(&expected[..format.block_values().min(2)]), "{launched:?}");
     }
 }
 
@@ -42,7 +44,7 @@ fn every_family_agrees_on_ragged_shapes() {
             let sizes =
                 Recipe { width: 75, inner: 53, vocabulary: 301, experts: 9, ..Recipe::new(family, Format::F32) };
             let recipe = Recipe { heads, kv_heads, head_size, layers: 2, ..sizes };
-            error_of(&Case { prompts: vec![13, 1, 35], ..Case::new(recipe) });
+            check(&Case { prompts: vec![13, 1, 35], ..Case::new(recipe) });
         }
     }
 }
@@ -51,7 +53,7 @@ fn every_family_agrees_on_ragged_shapes() {
 fn formats_mix_within_a_step() {
     for family in [Family::Qwen2, Family::Qwen3Moe] {
         let recipe = Recipe { wide_format: Format::Q6_K, up_format: Format::Q5_0, ..Recipe::new(family, Format::Q4_K) };
-        error_of(&Case { prompts: vec![29, 2], ..Case::new(Recipe { vocabulary: 333, inner: 512, ..recipe }) });
+        check(&Case { prompts: vec![29, 2], ..Case::new(Recipe { vocabulary: 333, inner: 512, ..recipe }) });
     }
 }
 
@@ -59,7 +61,7 @@ fn formats_mix_within_a_step() {
 fn sequences_cross_pages_and_chunks() {
     let recipe = Recipe { width: 64, inner: 32, head_size: 16, layers: 2, ..Recipe::new(Family::Qwen3, Format::F16) };
     // The second prompt's last chunk is short, and so is divided at a page's edge that some of it cannot see past.
-    error_of(&Case { prompts: vec![258, 262, 511], outputs: 9, decode_steps: 3, ..Case::new(recipe) });
+    check(&Case { prompts: vec![258, 262, 511], outputs: 9, decode_steps: 3, ..Case::new(recipe) });
 }
 
 #[test]

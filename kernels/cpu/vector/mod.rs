@@ -196,7 +196,7 @@ impl Floats {
         cast(both!(isa::round_to_bytes: self))
     }
 
-    /// The exponential, to about two units in the last place; exactly zero below -88.
+    /// The exponential, to a few units in the last place; exactly zero below -88.
     #[inline(always)]
     pub fn exp(self) -> Self {
         // Adding this leaves the nearest integer, biased as an exponent is, in the low bits.

@@ -1,0 +1,48 @@
+//! The two figures that bound decoding: how fast memory can be read, and how much of it a token needs.
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::Result;
+use kiln_gguf::Gguf;
+use kiln_model::Plan;
+use kiln_model::plan::Step;
+use memmap2::{Advice, MmapMut};
+
+/// Far more than any cache holds.
+const BYTES: usize = 2 << 30;
+const PASSES: usize = 8;
+
+/// The best rate, in bytes per second, at which so many threads read every cache line of a buffer in huge pages.
+pub fn measure(threads: usize) -> Result<f64> {
+    let mut buffer = MmapMut::map_anon(BYTES)?;
+    buffer.advise(Advice::HugePage).ok();
+    buffer.fill(1);
+    let read = |part: &[u8]| std::hint::black_box(part.as_chunks::<64>().0.iter().fold(0, |all, line| all ^ line[0]));
+    let pass = |_| {
+        let start = Instant::now();
+        std::thread::scope(|scope| {
+            buffer.chunks(BYTES.div_ceil(threads)).for_each(|part| _ = scope.spawn(|| read(part)))
+        });
+        BYTES as f64 / start.elapsed().as_secs_f64()
+    };
+    Ok((0..PASSES).map(pass).fold(0.0, f64::max))
+}
+
+/// The bytes of weights, and of an f16 cache of `depth` positions, that one token reads.
+pub fn bytes_a_token(model: &Path, depth: usize) -> Result<f64> {
+    let plan = Plan::read(&Gguf::open(model)?)?;
+    let mut bytes: usize = plan.matrices().skip(1).map(|matrix| matrix.tensor.bytes()).sum();
+    for step in &plan.steps {
+        match step {
+            Step::Attention(step) => bytes += 2 * depth * step.kv_heads * step.head_size * size_of::<u16>(),
+            Step::Experts(step) => {
+                for matrix in [&step.mlp.gate, &step.mlp.up, &step.mlp.down] {
+                    bytes -= matrix.tensor.bytes() / matrix.stack() * (matrix.stack() - step.used);
+                }
+            }
+            Step::FeedForward(_) => {}
+        }
+    }
+    Ok(bytes as f64)
+}

@@ -1,0 +1,99 @@
+//! The kernels against plain arithmetic, on inputs that rounding leaves as they are, so that no slip can hide in noise.
+
+use bytemuck::{Zeroable, cast_slice_mut};
+use fastrand::Rng;
+use half::f16;
+use kiln_gguf::Format;
+
+use super::vector::{Element, TILE};
+use super::{Bytes, Dots, Floats, LANES};
+
+const COLUMNS: usize = 512;
+
+/// A row of blocks that `fill` draws, each drawn again until its weights are of a sane size.
+fn row(format: Format, mut fill: impl FnMut(&mut [u8])) -> Vec<u8> {
+    let (mut row, mut weights) = (vec![0; format.bytes_for(COLUMNS)], vec![0.0; format.block_values()]);
+    for block in row.chunks_mut(format.block_bytes()) {
+        loop {
+            fill(block);
+            format.decode(block, &mut weights);
+            if weights.iter().all(|weight| weight.abs() < 1e9) {
+                break;
+            }
+        }
+    }
+    row
+}
+
+/// Multiplies `rows` by `inputs` in each way that this CPU has.
+fn check(format: Format, rows: &[u8], inputs: &[[f32; COLUMNS]]) {
+    let mut weights = vec![[0.0; COLUMNS]; rows.len() / format.bytes_for(COLUMNS)];
+    format.decode(rows, weights.as_flattened_mut());
+    weights.resize(LANES, [0.0; COLUMNS]);
+    for dots in Dots::ALL.iter().filter(|dots| dots.is_available()) {
+        let kernel = dots.product(format);
+        let mut strip = vec![Floats::zeroed(); format.bytes_for(COLUMNS) / 4];
+        let strip: &mut [Bytes] = cast_slice_mut(&mut strip);
+        kernel.interleave(rows, strip);
+        let mut encoded = vec![0; inputs.len() * kernel.encoded_words(COLUMNS)];
+        for (input, encoded) in inputs.iter().zip(encoded.chunks_mut(kernel.encoded_words(COLUMNS))) {
+            kernel.encode(&bytemuck::pod_collect_to_vec(input), encoded);
+        }
+        let mut outputs = vec![Floats::splat(f32::NAN); inputs.len()];
+        kernel.multiply(strip, &encoded, &mut Vec::new(), &mut outputs);
+        for (input, output) in inputs.iter().zip(outputs) {
+            for (weights, &found) in weights.iter().zip(output.lanes()) {
+                let terms = weights.iter().zip(input).map(|(&weight, &input)| f64::from(weight) * f64::from(input));
+                let (expected, size): (f64, f64) = (terms.clone().sum(), terms.map(f64::abs).sum());
+                let agrees = (f64::from(found) - expected).abs() <= 1e-5 * size;
+                assert!(if expected.is_nan() { found.is_nan() } else { agrees }, "{format}: {found}, not {expected}");
+            }
+        }
+    }
+}
+
+#[test]
+fn products_are_exact_for_every_format_and_count_of_inputs() {
+    let mut rng = Rng::with_seed(1);
+    for &format in Format::ALL {
+        for count in 1..=4 * TILE {
+            let rows: Vec<_> = (0..rng.usize(1..=LANES)).flat_map(|_| row(format, |block| rng.fill(block))).collect();
+            let mut value = |at: usize| if at.is_multiple_of(32) { 127.0 } else { f32::from(rng.i8(-127..)) };
+            check(format, &rows, &(0..count).map(|_| std::array::from_fn(&mut value)).collect::<Vec<_>>());
+        }
+    }
+}
+
+#[test]
+fn the_largest_products_do_not_overflow_and_nan_gets_through() {
+    let mut rng = Rng::with_seed(2);
+    let mut spoilt = [1.0; COLUMNS];
+    spoilt[300] = f32::NAN;
+    for &format in Format::ALL {
+        // Nearly all bytes are extreme. The rest give the scales a chance of being finite.
+        let extreme_row =
+            |extreme| row(format, |block| block.fill_with(|| if rng.u8(..16) > 0 { extreme } else { 0x31 }));
+        let rows = [0xff, 0x7f, 0x80, 0x00].map(extreme_row).concat();
+        check(format, &rows, &[[127.0; COLUMNS], [-127.0; COLUMNS], [0.0; COLUMNS], spoilt]);
+    }
+}
+
+#[test]
+fn every_f16_widens_exactly() {
+    let halves: Vec<_> = (0..=u16::MAX).map(f16::from_bits).collect();
+    for halves in halves.as_chunks().0 {
+        for (half, found) in halves.iter().zip(f16::widen(halves).lanes()) {
+            assert!(found.to_bits() == half.to_f32().to_bits() || (found.is_nan() && half.is_nan()), "{half}: {found}");
+        }
+    }
+}
+
+#[test]
+fn the_exponential_is_close_and_ends_in_zero() {
+    let exp = |x| Floats::splat(x).exp().lanes()[0];
+    for x in (-8700..8700).map(|hundredths| hundredths as f32 / 100.0) {
+        assert!((exp(x) / x.exp() - 1.0).abs() < 5e-7, "exp({x}) is {}", exp(x));
+    }
+    assert_eq!([exp(0.0), exp(-88.0), exp(f32::NEG_INFINITY)], [1.0, 0.0, 0.0]);
+    assert!(exp(f32::NAN).is_nan());
+}
