@@ -6,10 +6,7 @@ use bytemuck::{Zeroable, cast_slice};
 
 use super::Product;
 use super::block::{Bytes, fill_lane};
-use super::vector::{Element, Floats, LANES, TILE, Words, prefetch};
-
-/// How far ahead of its reads a kernel asks for memory, in bytes.
-pub const LOOKAHEAD: usize = 8192;
+use super::vector::{CACHE_LINE, Element, Floats, LANES, TILE, Words, read_ahead};
 
 /// Adds to each of `sums` the strip `columns` times the next input. The inputs start `stride` values apart.
 pub fn accumulate<E: Element>(columns: &[[E; LANES]], inputs: &[f32], stride: usize, sums: &mut [Floats]) {
@@ -30,9 +27,7 @@ fn tile<E: Element, const N: usize>(columns: &[[E; LANES]], inputs: &[f32], stri
     let inputs: [&[f32]; N] = std::array::from_fn(|index| &inputs[index * stride..][..columns.len()]);
     let mut sums: [Floats; N] = std::array::from_fn(|index| totals[index]);
     for at in 0..columns.len() {
-        for line in (0..size_of::<[E; LANES]>()).step_by(64) {
-            prefetch(columns[at].as_ptr().cast::<u8>().wrapping_add(LOOKAHEAD + line));
-        }
+        read_ahead(columns[at].as_ptr().cast(), size_of::<[E; LANES]>());
         let column = E::widen(&columns[at]);
         for index in 0..N {
             sums[index] = column.mul_add(Floats::splat(inputs[index][at]), sums[index]);
@@ -62,7 +57,7 @@ impl<E: Element> Product for FloatProduct<E> {
 
     /// With a cache line of padding, lest the inputs of a tile compete for one set of the cache.
     fn encoded_words(&self, columns: usize) -> usize {
-        columns.next_multiple_of(LANES) + 16
+        columns.next_multiple_of(LANES) + CACHE_LINE / 4
     }
 
     fn encode(&self, input: &[Floats], encoded: &mut [u32]) {

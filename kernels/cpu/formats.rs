@@ -188,7 +188,7 @@ impl Quantised for Iq3S {
     fn codes(block: Block, at: usize) -> [Words; 2] {
         // A codebook entry's four odd magnitudes, halved, in the nibbles that are cheapest to spread over four bytes.
         static GRID: Codebook = {
-            let (mut grid, mut index) = ([0; 513], 0);
+            let (mut grid, mut index) = ([0; 512], 0);
             while index < 512 {
                 let halved = (IQ3_S_GRID[index] >> 1) & 0x0707_0707;
                 grid[index] = (halved | halved >> 12) as u16;

@@ -4,7 +4,7 @@ use std::arch::{asm, x86_64::*};
 
 use bytemuck::must_cast as cast;
 
-use super::Codebook;
+pub use super::look_up_each_half as look_up_halves;
 
 pub type Int = __m256i;
 pub type Float = __m256;
@@ -45,11 +45,6 @@ primitives! {
         let [low, high] = cast(_mm256_cvtps_epi32(a));
         let halves = _mm_packs_epi32(low, high);
         cast(_mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)))
-    };
-
-    fn look_up_halves(a: Int, table: &Codebook) -> Int = {
-        let gather = |indices| _mm256_i32gather_epi32::<2>(table.0.as_ptr().cast(), and(indices, splat(511)));
-        _mm256_blend_epi16::<0b1010_1010>(gather(a), shift_left(gather(shift_right(a, 16)), 16))
     };
 
     /// Only where [`has_fused_dot`].

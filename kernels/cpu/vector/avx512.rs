@@ -45,7 +45,7 @@ primitives! {
 
     /// Permutes 64 entries at a time and blends by the upper bits, which is several times faster than gathering.
     fn look_up_halves(a: Int, table: &Codebook) -> Int = {
-        let table: &[Int] = cast_slice(&table.0[..512]);
+        let table: &[Int] = cast_slice(&table.0);
         let part = |index: usize| _mm512_permutex2var_epi16(table[2 * index], a, table[2 * index + 1]);
         let by = |bit: i16, clear, set| {
             _mm512_mask_blend_epi16(_mm512_test_epi16_mask(a, _mm512_set1_epi16(bit)), clear, set)

@@ -44,6 +44,18 @@ pub use isa::{TILE, prefetch};
 /// The 32-bit lanes of a vector.
 pub const LANES: usize = 2 * size_of::<isa::Int>() / 4;
 
+pub const CACHE_LINE: usize = 64;
+
+/// Asks for what a kernel that streams memory will need soon, when it is about to read `bytes` from `address`.
+#[inline(always)]
+pub fn read_ahead(address: *const u8, bytes: usize) {
+    // Somewhat more than one core reads in the time that memory takes to answer.
+    const DISTANCE: usize = 8192;
+    for line in (0..bytes).step_by(CACHE_LINE) {
+        prefetch(address.wrapping_add(DISTANCE + line));
+    }
+}
+
 /// A vector of 32-bit integers, which some operations take as four bytes or two halves each.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
@@ -131,15 +143,16 @@ impl Words {
     }
 }
 
-/// A table for [`Words::look_up_halves`], with a spare entry for instructions that read 32 bits at a time.
+/// A table for [`Words::look_up_halves`].
 #[repr(C, align(64))]
-pub struct Codebook(pub [u16; 513]);
+pub struct Codebook(pub [u16; 512]);
 
 /// The primitive of [`Words::look_up_halves`], for levels that have no instruction for it.
-#[cfg(not(target_feature = "avx2"))]
+#[cfg(not(target_feature = "avx512bw"))]
 #[inline(always)]
 pub fn look_up_each_half(indices: isa::Int, table: &Codebook) -> isa::Int {
-    cast(cast::<_, [u16; 8]>(indices).map(|index| table.0[usize::from(index & 511)]))
+    let indices: [u16; LANES] = cast(indices);
+    cast::<[u16; LANES], _>(std::array::from_fn(|half| table.0[usize::from(indices[half] & 511)]))
 }
 
 impl Floats {
