@@ -42,8 +42,7 @@ fn usage(name: &str, shape: Shape, resources: Resources, limits: Limits) -> Resu
     let Resources { registers, static_shared_bytes, spill_bytes } = resources;
     let (threads, shared_bytes) = (shape.threads, static_shared_bytes.saturating_add(shape.shared_bytes));
     let shared = format!("bytes of shared memory ({static_shared_bytes} static, {} dynamic)", shape.shared_bytes);
-    // Registers are handed out eight to a thread, and four warps at a time.
-    let allocated = registers.next_multiple_of(8).saturating_mul(threads.next_multiple_of(128));
+    let allocated = Limits::registers_taken(registers, threads);
     for (figure, what, limit) in [
         (shared_bytes, shared.as_str(), limits.shared_bytes),
         (threads, "threads a block", Limits::THREADS_PER_BLOCK),

@@ -38,6 +38,11 @@ pub fn simulator(workshop: &Workshop) -> Result<Artifact> {
     once(workshop, "build --release --package kiln-simulator --lib", "so")
 }
 
+/// The program that runs and judges a probe's builds.
+pub fn probe(workshop: &Workshop) -> Result<Artifact> {
+    once(workshop, "build --release --package kiln-probe", "")
+}
+
 pub fn cuda_engine(workshop: &Workshop) -> Result<Artifact> {
     once(workshop, "rustc --release --package kiln-cuda --lib --crate-type staticlib -- -Dwarnings", "a")
 }

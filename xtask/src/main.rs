@@ -13,8 +13,10 @@ mod matrix;
 mod package;
 mod pin;
 mod plan;
+mod probe;
 mod ptx;
 mod report;
+mod simulate;
 mod smoke;
 mod target;
 mod toolkit;
@@ -82,6 +84,10 @@ enum Command {
         #[arg(long, default_value = "evidence.json")]
         out: PathBuf,
     },
+    /// Run a command on a pretend machine, whose GPUs are simulated
+    Simulate(simulate::Simulate),
+    /// Run one CUDA kernel as built by every toolkit, for every architecture, at every cicc level
+    Probe(probe::Probe),
     /// Add a CUDA toolkit's packages and hashes to variants.toml
     Pin {
         /// nvcc's version, such as 13.2.51
@@ -134,6 +140,8 @@ fn run(command: Command) -> Result<()> {
             Ok(())
         }),
         Command::RunKit { kit, out } => smoke::kit::run(&kit, &out),
+        Command::Simulate(simulate) => simulate.run(),
+        Command::Probe(probe) => probe.run(),
         Command::Pin { version, matrix } => {
             let workshop = Workshop::open()?;
             pin::pin(&workshop, &matrix.unwrap_or(workshop.root.join("variants.toml")), &version)

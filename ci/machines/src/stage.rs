@@ -1,6 +1,7 @@
 //! Sets up a process to find the stand-in driver in place of the real one.
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::path::{self, Path};
 use std::{env, fs};
 
@@ -42,7 +43,10 @@ pub fn stage(profile: &Path, simulator: &Path, folder: &Path) -> Result<Vec<(OsS
             // The first string table is the dynamic one.
             library[found.with_context(|| format!("the simulator does not export {name}"))? + 1] = b'_';
         }
-        fs::write(&installed, library).with_context(|| format!("cannot write {}", installed.display()))?;
+        // Another process may have the old file mapped.
+        let mut file = tempfile::NamedTempFile::new_in(&folder)?;
+        file.write_all(&library)?;
+        file.persist(&installed).with_context(|| format!("cannot write {}", installed.display()))?;
     }
     let inherited = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
     let search_path = env::join_paths([folder].into_iter().chain(inherited.iter().flat_map(env::split_paths)))?;

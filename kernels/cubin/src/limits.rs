@@ -15,6 +15,11 @@ impl Limits {
     pub const BLOCK: [u32; 3] = [1024, 1024, 64];
     pub const GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 
+    /// What a block takes from the register file: it is handed out eight to a thread, and four warps at a time.
+    pub fn registers_taken(registers: u32, threads: u32) -> u32 {
+        registers.next_multiple_of(8).saturating_mul(threads.next_multiple_of(128))
+    }
+
     /// The limits of a card of compute capability `sm` (86 for 8.6), if it is known.
     pub fn of_card(sm: u32) -> Option<Self> {
         let (shared_kib, registers_per_block) = match sm {

@@ -1,6 +1,7 @@
 //! Makes a kernel one list of instructions: inlines its calls, resolves its names and lays out its variables.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -59,7 +60,7 @@ struct Flattener<'a, 'm> {
     items: &'m Items<'a>,
     globals: &'m HashMap<String, u64>,
     flat: Flat<'a>,
-    parsed: HashMap<&'a str, Rc<Function<'a>>>,
+    parsed: HashMap<usize, Rc<Function<'a>>>,
     /// A shared variable exists once, however often its function is inlined.
     shared: HashMap<&'a str, Operand<'a>>,
     calls: Vec<Call<'a>>,
@@ -173,7 +174,7 @@ impl<'a> Flattener<'a, '_> {
         })
     }
 
-    /// Names that nothing declares stay as they are: special registers, and `_`.
+    /// A function's address is its offset in the text. Names that nothing declares stay as they are: special registers, and `_`.
     fn look_up(&mut self, name: &'a str) -> Result<Operand<'a>> {
         let stem = name.trim_end_matches(|last: char| last.is_ascii_digit());
         for depth in (0..self.call().scopes.len()).rev() {
@@ -188,7 +189,8 @@ impl<'a> Flattener<'a, '_> {
             }
         }
         let variable = self.items.variables.iter().find(|variable| variable.name == name);
-        variable.map_or(Ok(Operand::Name(name)), |variable| self.declare(variable))
+        let function = self.items.functions.get(name).map(|&offset| Operand::Bits(offset as u64));
+        variable.map_or(Ok(function.unwrap_or(Operand::Name(name))), |variable| self.declare(variable))
     }
 
     fn resolve(&mut self, operand: &Operand<'a>) -> Result<Operand<'a>> {
@@ -245,27 +247,51 @@ impl<'a> Flattener<'a, '_> {
     }
 
     fn enter(&mut self, operands: &[Operand<'a>], site: Origin) -> Result<()> {
-        let (mut callee, mut arguments) = (None, Vec::new());
-        for operand in operands {
-            match operand {
-                Operand::Name(name) => callee = Some(*name),
-                Operand::List(items) => arguments.extend(items.iter().cloned()),
-                _ => bail!("calls through a pointer are not simulated"),
+        let lists =
+            operands.iter().filter_map(|operand| if let Operand::List(items) = operand { Some(items) } else { None });
+        let arguments: Vec<_> = lists.flatten().cloned().collect();
+        match operands
+            .iter()
+            .find(|operand| !matches!(operand, Operand::List(_)))
+            .context("a call names no function")?
+        {
+            Operand::Name("vprintf") => {}
+            Operand::Name("__assertfail") => self.trap("a failed assertion", site),
+            Operand::Name(name) => bail!("`{name}` has no body"),
+            &Operand::Bits(offset) => self.enter_at(offset as usize, arguments, site)?,
+            pointer => {
+                let (differs, after) = (self.register(Type::Predicate), self.label());
+                for offset in self.items.pointed_to.iter().map(|name| self.items.functions[name]) {
+                    let next = self.label();
+                    self.emit(
+                        None,
+                        "setp.ne.u64",
+                        vec![differs.clone(), pointer.clone(), Operand::Bits(offset as u64)],
+                        site,
+                    );
+                    self.emit(Some(differs.clone()), "bra", vec![Operand::Label(next)], site);
+                    self.enter_at(offset, arguments.clone(), site)?;
+                    self.emit(None, "bra", vec![Operand::Label(after)], site);
+                    self.place(next);
+                }
+                self.trap("a call through a pointer to no function", site);
+                self.place(after);
             }
         }
-        match callee.context("a call names no function")? {
-            "vprintf" => {}
-            "__assertfail" => self.trap("a failed assertion", site),
-            name if self.calls.iter().filter(|call| call.name == name).count() == DEEPEST_RECURSION => {
-                self.trap("recursion deeper than the simulator follows", site);
-            }
-            name => {
-                if !self.parsed.contains_key(name) {
-                    let offset = self.items.functions.get(name).with_context(|| format!("`{name}` has no body"))?;
-                    self.parsed.insert(name, syntax::function(self.text, *offset)?.into());
-                }
-                self.inline(&self.parsed[name].clone(), arguments, site)?;
-            }
+        Ok(())
+    }
+
+    fn enter_at(&mut self, offset: usize, arguments: Vec<Operand<'a>>, site: Origin) -> Result<()> {
+        let function = match self.parsed.entry(offset) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(room) => room.insert(syntax::function(self.text, offset)?.into()).clone(),
+        };
+        if function.results.len() + function.parameters.len() != arguments.len() {
+            self.trap("a call with the wrong number of arguments", site);
+        } else if self.calls.iter().filter(|call| call.name == function.name).count() == DEEPEST_RECURSION {
+            self.trap("recursion deeper than the simulator follows", site);
+        } else {
+            self.inline(&function, arguments, site)?;
         }
         Ok(())
     }

@@ -53,7 +53,8 @@ impl Module {
         let (major, minor) = items.version.split_once('.').context("the PTX names no version")?;
         let version = (major.parse()?, minor.parse()?);
 
-        let mut globals = HashMap::new();
+        let functions = items.pointed_to.iter().map(|&name| (name.to_owned(), items.functions[name] as u64));
+        let mut globals = HashMap::from_iter(functions);
         for variable in items.variables.iter().filter(|variable| variable.space == Space::Global) {
             globals.insert(variable.name.to_owned(), memory.allocate(variable.bytes, variable.name)?);
         }

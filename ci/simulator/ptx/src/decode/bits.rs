@@ -79,6 +79,16 @@ impl Decoder<'_> {
             "popc" => self.scalar(move |[a, ..]| own(a).count_ones().into()),
             "clz" => self.scalar(move |[a, ..]| (own(a).leading_zeros() + bits - 64).into()),
             "brev" => self.scalar(move |[a, ..]| a.reverse_bits() >> (64 - bits)),
+            "fns" => self.scalar(|[mask, base, offset, _]| {
+                let (base, offset) = (base as u32 % 32, offset as i32);
+                let mut set = (0..32u32).filter(|bit| mask >> bit & 1 == 1);
+                let found = match offset {
+                    0 => set.find(|&bit| bit == base),
+                    1.. => set.filter(|&bit| bit >= base).nth(offset as usize - 1),
+                    _ => set.rev().filter(|&bit| bit <= base).nth(!offset as usize),
+                };
+                found.unwrap_or(u32::MAX).into()
+            }),
             "bfind" => {
                 let as_shift = self.flag("shiftamt");
                 self.scalar(move |[a, ..]| {

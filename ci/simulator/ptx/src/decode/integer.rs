@@ -62,6 +62,19 @@ impl Decoder<'_> {
         }
     }
 
+    pub(super) fn integer_pair(&mut self, name: &str, pair: &str) -> Result<()> {
+        self.needs(90)?;
+        let ty = if pair == "s16x2" { Type::Signed(16) } else { Type::Unsigned(16) };
+        let floor = if self.flag("relu") { 0 } else { i128::MIN };
+        let function: fn(i128, i128) -> i128 = match name {
+            "add" => |a, b| a + b,
+            "min" => i128::min,
+            _ => i128::max,
+        };
+        let one = move |a, b| u64::from(function(ty.integer(a), ty.integer(b)).max(floor) as u16);
+        self.scalar(move |[a, b, ..]| one(a, b) | one(a >> 16, b >> 16) << 16)
+    }
+
     /// Address arithmetic is common enough to be done without joining the rows.
     fn add_wide(&mut self) -> Result<()> {
         let (target, [a, b]) = (self.target(0)?, self.sources()?);

@@ -127,7 +127,9 @@ impl<'a> Decoder<'a> {
             "selp" | "slct" => self.select(name),
             "and" | "or" | "xor" | "not" | "cnot" | "lop3" => self.logic(name),
             "shl" | "shr" | "shf" => self.shift(name),
-            "prmt" | "bfe" | "bfi" | "bfind" | "brev" | "clz" | "popc" | "bmsk" | "szext" => self.bit_field(name),
+            "prmt" | "bfe" | "bfi" | "bfind" | "brev" | "clz" | "popc" | "fns" | "bmsk" | "szext" => {
+                self.bit_field(name)
+            }
             "dp4a" | "dp2a" => self.dot_product(name),
             "vadd2" | "vsub2" | "vavrg2" | "vabsdiff2" | "vmin2" | "vmax2" | "vset2" | "vadd4" | "vsub4" | "vavrg4"
             | "vabsdiff4" | "vmin4" | "vmax4" | "vset4" => self.video(name),
@@ -144,6 +146,7 @@ impl<'a> Decoder<'a> {
             "ldmatrix" | "stmatrix" | "movmatrix" => self.move_matrix(name),
             "mma" => self.multiply_matrix(),
             "wgmma" => self.warpgroup(),
+            "add" | "min" | "max" if let Some(pair) = self.choice(&["u16x2", "s16x2"]) => self.integer_pair(name, pair),
             _ => match self.ty().context("unknown instruction")? {
                 ty if ty.is_integer() => self.integer(name, ty),
                 ty => self.float(name, ty),

@@ -172,6 +172,7 @@ impl<'a> Decoder<'a> {
             "%lanemask_le" => |_, _| per_lane!(lane => u32::MAX >> (31 - lane)),
             "%lanemask_ge" => |_, _| per_lane!(lane => u32::MAX << lane),
             "%lanemask_gt" => |_, _| per_lane!(lane => !(u32::MAX >> (31 - lane))),
+            "%reserved_smem_offset_0" | "%reserved_smem_offset_1" => |_, _| [0; 32],
             "%dynamic_smem_size" => |context, _| [context.grid.launch.shared_bytes; 32],
             "%clock" | "%clock64" | "%globaltimer" => {
                 |context, _| [context.block.steps_looped as u32 + context.step; 32]

@@ -1,11 +1,11 @@
 //! A module's top level. Function bodies are only located, and parsed when a kernel needs them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Result, bail, ensure};
 
-use super::Variable;
 use super::lexer::Lexer;
+use super::{Operand, Variable};
 
 #[derive(Default)]
 pub struct Items<'a> {
@@ -15,6 +15,8 @@ pub struct Items<'a> {
     /// Where each kernel's and device function's definition starts in the text.
     pub kernels: HashMap<&'a str, usize>,
     pub functions: HashMap<&'a str, usize>,
+    /// The device functions whose addresses are taken.
+    pub pointed_to: BTreeSet<&'a str>,
     pub files: HashMap<u32, &'a str>,
 }
 
@@ -24,6 +26,12 @@ pub fn items(text: &str) -> Result<Items<'_>> {
         let result = items.add(&mut lexer);
         lexer.locate(result)?;
     }
+    for value in items.variables.iter().flat_map(|variable| &variable.initial) {
+        if let Operand::Name(name) = value {
+            items.pointed_to.insert(name);
+        }
+    }
+    items.pointed_to.retain(|name| items.functions.contains_key(name));
     Ok(items)
 }
 
@@ -42,16 +50,16 @@ impl<'a> Items<'a> {
             "," => _ = lexer.next(), // More about the target or the file.
             ".section" => lexer.skip_past("}")?,
             ".pragma" => lexer.skip_past(";")?,
-            ".entry" => self.kernels.extend(skip_function(lexer)?),
-            ".func" => self.functions.extend(skip_function(lexer)?),
+            ".entry" => self.kernels.extend(skip_function(lexer, &mut self.pointed_to)?),
+            ".func" => self.functions.extend(skip_function(lexer, &mut self.pointed_to)?),
             other => bail!("unknown directive `{other}`"),
         }
         Ok(())
     }
 }
 
-/// Gives a definition's name and offset, or nothing for a prototype.
-fn skip_function<'a>(lexer: &mut Lexer<'a>) -> Result<Option<(&'a str, usize)>> {
+/// Gives a definition's name and offset, or nothing for a prototype. Notes the symbols that end a statement.
+fn skip_function<'a>(lexer: &mut Lexer<'a>, symbols: &mut BTreeSet<&'a str>) -> Result<Option<(&'a str, usize)>> {
     let offset = lexer.offset;
     if lexer.accept("(") {
         lexer.skip_past(")")?;
@@ -64,6 +72,9 @@ fn skip_function<'a>(lexer: &mut Lexer<'a>) -> Result<Option<(&'a str, usize)>> 
             "{" => depth += 1,
             "}" => depth -= 1,
             "" => bail!("the text ends inside `{name}`"),
+            word if lexer.peek() == ";" && word.starts_with(|first: char| first == '_' || first.is_alphabetic()) => {
+                symbols.insert(word);
+            }
             _ => {}
         }
     }
