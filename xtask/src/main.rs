@@ -10,6 +10,7 @@ mod compile;
 mod jobs;
 mod link;
 mod matrix;
+mod mutation;
 mod package;
 mod pin;
 mod plan;
@@ -88,6 +89,13 @@ enum Command {
     Simulate(simulate::Simulate),
     /// Run one CUDA kernel as built by every toolkit, for every architecture, at every cicc level
     Probe(probe::Probe),
+    /// Plant single-instruction mistakes in the kernels, and count how many smoke catches
+    Mutate {
+        #[command(flatten)]
+        selection: Selection,
+        #[command(flatten)]
+        options: smoke::mutate::Options,
+    },
     /// Add a CUDA toolkit's packages and hashes to variants.toml
     Pin {
         /// nvcc's version, such as 13.2.51
@@ -142,6 +150,9 @@ fn run(command: Command) -> Result<()> {
         Command::RunKit { kit, out } => smoke::kit::run(&kit, &out),
         Command::Simulate(simulate) => simulate.run(),
         Command::Probe(probe) => probe.run(),
+        Command::Mutate { selection, options } => {
+            building(&selection, |builder| smoke::mutate::mutate(builder, &options))
+        }
         Command::Pin { version, matrix } => {
             let workshop = Workshop::open()?;
             pin::pin(&workshop, &matrix.unwrap_or(workshop.root.join("variants.toml")), &version)

@@ -8,6 +8,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 
+use crate::cache::key;
 use crate::cargo;
 use crate::workshop::Workshop;
 
@@ -26,8 +27,8 @@ impl Simulate {
         let machine = kiln_machines::Machine::read(&self.machine)?;
         let workshop = Workshop::open()?;
         let simulator = cargo::simulator(&workshop)?;
-        let driver = machine.driver.map_or("none".into(), |driver| driver.cuda.to_string());
-        let folder = workshop.output.join("drivers").join(driver);
+        let driver = machine.driver.map(|driver| (driver.version, driver.cuda.to_string()));
+        let folder = workshop.output.join("drivers").join(&key(driver)[..12]);
         fs::create_dir_all(&folder)?;
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]).envs(kiln_machines::stage(&self.machine, &simulator.path, &folder)?);

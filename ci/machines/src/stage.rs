@@ -43,10 +43,12 @@ pub fn stage(profile: &Path, simulator: &Path, folder: &Path) -> Result<Vec<(OsS
             // The first string table is the dynamic one.
             library[found.with_context(|| format!("the simulator does not export {name}"))? + 1] = b'_';
         }
-        // Another process may have the old file mapped.
-        let mut file = tempfile::NamedTempFile::new_in(&folder)?;
-        file.write_all(&library)?;
-        file.persist(&installed).with_context(|| format!("cannot write {}", installed.display()))?;
+        // Another process may have the file mapped, and the loader takes a new file for a new driver.
+        if !fs::read(&installed).is_ok_and(|present| present == library) {
+            let mut file = tempfile::NamedTempFile::new_in(&folder)?;
+            file.write_all(&library)?;
+            file.persist(&installed).with_context(|| format!("cannot write {}", installed.display()))?;
+        }
     }
     let inherited = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
     let search_path = env::join_paths([folder].into_iter().chain(inherited.iter().flat_map(env::split_paths)))?;

@@ -96,6 +96,12 @@ impl Device {
         })
     }
 
+    /// The same simulated card, executing the PTX in `folder`.
+    pub fn with_ptx(mut self, folder: &Path) -> Self {
+        self.environment.extend([("KILN_SIM_PTX", folder.into()), ("KILN_SIM_THREADS", "1".into())]);
+        self
+    }
+
     /// Runs the suite, or one `case` of it, in a process of its own.
     pub fn run(&self, suite: &Path, library: &Path, case: Option<&str>) -> Result<Run> {
         let logs = tempfile::tempdir()?;

@@ -4,6 +4,7 @@ mod bisect;
 mod device;
 pub mod evidence;
 pub mod kit;
+pub mod mutate;
 
 use std::path::PathBuf;
 

@@ -12,6 +12,9 @@ use crate::syntax::Type;
 
 impl Decoder<'_> {
     pub(super) fn convert(&mut self) -> Result<()> {
+        if self.flag("pack") {
+            return self.pack();
+        }
         let whole = self.take(|word| Rounding::parse(word.strip_suffix('i')?));
         let (finish, to, from) = (self.finish(), self.ty()?, self.ty()?);
         let plain = finish == Finish::PLAIN && whole.is_none();
@@ -61,6 +64,15 @@ impl Decoder<'_> {
                 })
             }
         }
+    }
+
+    /// Saturates two integers into the low bits, and moves what a third holds above them.
+    fn pack(&mut self) -> Result<()> {
+        self.required(&["sat"])?;
+        let (to, from) = (self.ty()?, self.ty()?);
+        self.flag("b32");
+        let field = move |bits| to.saturate(from.integer(bits)) as u64 % (1 << to.bits());
+        self.scalar(move |[a, b, c, _]| (c << to.bits() | field(a)) << to.bits() | field(b))
     }
 
     fn resize(&mut self, to: Type, from: Type) -> Result<()> {

@@ -3,13 +3,13 @@
 //! A register of halves is an 8 x 8 matrix by rows, and so is a pair of registers of floats once interleaved. The
 //! second operand of a product is held transposed.
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, ensure};
 use bytemuck::cast;
 
 use super::Decoder;
 use crate::fault::Outcome;
 use crate::memory::{Kind, Request};
-use crate::run::{ALL_LANES, Context, Lanes, Place, Registers, per_lane};
+use crate::run::{ALL_LANES, Context, Lanes, Place, Registers};
 use crate::simd::{Simd, Tile, specialise, transpose, widen_bfloat};
 use crate::syntax::Type;
 
@@ -82,23 +82,32 @@ impl Decoder<'_> {
         Ok(())
     }
 
+    /// Whether the next matrix is laid out by rows.
+    pub(super) fn by_rows(&mut self) -> Result<bool> {
+        Ok(self.required(&["row", "col"])? == "row")
+    }
+
+    /// The registers of `d = a * b + c`.
+    pub(super) fn matrix_operands(&mut self) -> Result<[Vec<Place>; 4]> {
+        Ok([self.target_list(0)?, self.source_list(1)?, self.source_list(2)?, self.source_list(3)?])
+    }
+
     pub(super) fn multiply_matrix(&mut self) -> Result<()> {
         self.whole_warp()?;
-        self.required(&["row"])?;
-        self.required(&["col"])?;
-        let [m, _, k] = self.shape()?;
+        let (by_rows, shape @ [m, _, k]) = ([self.by_rows()?, self.by_rows()?], self.shape()?);
         let types @ [sum_type, a_type, _, addend_type] = [self.ty()?, self.ty()?, self.ty()?, self.ty()?];
-        let (d, a, b, c) = (self.target_list(0)?, self.source_list(1)?, self.source_list(2)?, self.source_list(3)?);
-        ensure!(
-            sum_type == addend_type && d.len() == c.len() && a.len() == b.len() * m / 8,
-            "its operands do not match"
-        );
-        self.needs(if k * a_type.bytes() > 16 || m == 16 && a_type != Type::F16 { 80 } else { 75 })?;
-        if !a_type.is_half() {
-            return self.multiply_by_element(types, [d, a, b, c]);
+        self.needs(match (m, k, a_type) {
+            (8, 4, Type::F16) => 70,
+            (16, 8, Type::F16) | (8, 16, _) => 75,
+            _ => 80,
+        })?;
+        if m != 16 || !a_type.is_half() {
+            return self.multiply_by_element(by_rows, shape, types);
         }
-        let (bfloat, half_sums) = (a_type.is_bfloat(), sum_type == Type::F16);
-        ensure!(m == 16 && d.len() == if half_sums { 2 } else { 4 }, "unknown shape");
+        let ([d, a, b, c], bfloat, half_sums) = (self.matrix_operands()?, a_type.is_bfloat(), sum_type == Type::F16);
+        let sums = if half_sums { 2 } else { 4 };
+        let fits = [d.len(), a.len(), b.len(), c.len()] == [sums, k / 4, k / 8, sums];
+        ensure!(fits && by_rows == [true, false] && sum_type == addend_type, "its operands do not match");
         let operation = specialise(
             #[inline(always)]
             move |context, simd| {
@@ -129,47 +138,6 @@ impl Decoder<'_> {
                 Ok(())
             },
         );
-        self.meet(None, operation);
-        Ok(())
-    }
-
-    /// Products of bytes and of tf32, for which doubles are exact enough.
-    fn multiply_by_element(&mut self, types: [Type; 4], [d, a, b, c]: [Vec<Place>; 4]) -> Result<()> {
-        let [sum_type, a_type, b_type, _] = types;
-        let saturates = self.flag("satfinite");
-        let dot: fn([Type; 2], u32, u32) -> f64 = match (sum_type, a_type.bits()) {
-            (Type::Signed(32), 8) => |[a_type, b_type], a, b| {
-                let product = |shift: u32| a_type.integer((a >> shift).into()) * b_type.integer((b >> shift).into());
-                [0, 8, 16, 24].map(product).iter().sum::<i128>() as f64
-            },
-            (Type::F32, 32) => {
-                |_, a, b| f64::from(f32::from_bits(a & !0x1fff)) * f64::from(f32::from_bits(b & !0x1fff))
-            }
-            _ => bail!("it is not simulated for these types"),
-        };
-        let halves = a.len() / b.len();
-        ensure!(d.len() == 2 * halves, "unknown shape");
-        let operation = Box::new(move |context: &mut Context| {
-            context.check_whole_warp()?;
-            let rows =
-                |places: &[Place]| places.iter().map(|place| context.registers.row(place.low)).collect::<Vec<_>>();
-            let (a, b, c) = (rows(&a), rows(&b), rows(&c));
-            for (index, target) in d.iter().enumerate() {
-                let results = per_lane!(lane => {
-                    let (row, column) = (lane / 4, lane % 4 * 2 + index % 2);
-                    let terms = (0..4 * b.len()).map(|k| {
-                        dot([a_type, b_type], a[k / 4 * halves + index / 2][4 * row + k % 4], b[k / 4][4 * column + k % 4])
-                    });
-                    match (sum_type, terms.sum::<f64>(), c[index][lane]) {
-                        (Type::F32, sum, addend) => ((sum + f64::from(f32::from_bits(addend))) as f32).to_bits(),
-                        (_, sum, addend) if saturates => (addend as i32).saturating_add(sum as i32) as u32,
-                        (_, sum, addend) => addend.wrapping_add_signed(sum as i32),
-                    }
-                });
-                context.registers.set_row(target.low, results);
-            }
-            Ok(())
-        });
         self.meet(None, operation);
         Ok(())
     }

@@ -8,6 +8,7 @@ mod compare;
 mod convert;
 mod copy;
 mod float;
+mod fragment;
 mod integer;
 mod matrix;
 mod mbarrier;
@@ -145,6 +146,7 @@ impl<'a> Decoder<'a> {
             "vote" | "match" | "redux" | "elect" | "activemask" => self.poll_lanes(name),
             "ldmatrix" | "stmatrix" | "movmatrix" => self.move_matrix(name),
             "mma" => self.multiply_matrix(),
+            "wmma" => self.warp_matrix(),
             "wgmma" => self.warpgroup(),
             "add" | "min" | "max" if let Some(pair) = self.choice(&["u16x2", "s16x2"]) => self.integer_pair(name, pair),
             _ => match self.ty().context("unknown instruction")? {

@@ -152,7 +152,7 @@ impl Context<'_> {
 
 /// Up to four little-endian bytes.
 #[inline(always)]
-fn word(bytes: &[u8]) -> u32 {
+pub(super) fn word(bytes: &[u8]) -> u32 {
     let mut word = [0; 4];
     word[..bytes.len()].copy_from_slice(bytes);
     u32::from_le_bytes(word)

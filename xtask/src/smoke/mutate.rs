@@ -1,0 +1,107 @@
+//! `cargo xtask mutate`: measures the smoke suite by how many planted mistakes it catches.
+//!
+//! The shipped library stays as it is. The simulator is given a mutant of one module's PTX in place of the real one.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use anyhow::{Context, Result, ensure};
+
+use super::device::Device;
+use super::evidence::Case;
+use crate::build::{Builder, Built, Module};
+use crate::cargo;
+use crate::mutation::{Mutation, mutations};
+
+/// The share that the suite must catch, in per cent.
+const GOAL: usize = 90;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// How many mutants to try
+    #[arg(long, default_value_t = 300)]
+    count: usize,
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+}
+
+/// A variant, and what each case launches in it unmutated.
+struct Subject<'a> {
+    built: &'a Built,
+    cases: Vec<Case>,
+    /// By module.
+    ptx: Vec<String>,
+}
+
+struct Mutant<'a> {
+    subject: &'a Subject<'a>,
+    module: &'a Module,
+    ptx: &'a str,
+    mutation: Mutation<'a>,
+}
+
+pub fn mutate(builder: Builder, options: &Options) -> Result<()> {
+    let variants: Vec<_> = builder.plan.variants.iter().filter(|variant| variant.cuda().is_some()).cloned().collect();
+    let built = builder.build(&variants, &[cargo::simulator, cargo::smoke_suite])?;
+    let jobs = &builder.workshop.jobs;
+    let subjects = jobs.map(&Vec::from_iter(&built), |built| Subject::new(builder, built))?;
+
+    let mut mutants = Vec::new();
+    for subject in &subjects {
+        for (module, ptx) in subject.built.modules.iter().zip(&subject.ptx) {
+            mutants.extend(mutations(ptx).into_iter().map(|mutation| Mutant { subject, module, ptx, mutation }));
+        }
+    }
+    let possible = mutants.len();
+    fastrand::Rng::with_seed(options.seed).shuffle(&mut mutants);
+    mutants.truncate(options.count);
+    let caught = jobs.map(&mutants, |mutant| mutant.is_caught(builder))?;
+
+    let (tried, caught) = (caught.len(), caught.into_iter().filter(|&caught| caught).count());
+    println!("smoke caught {caught} of {tried} mutants, drawn from {possible}");
+    ensure!(tried > 0 && 100 * caught >= GOAL * tried, "that is less than {GOAL}%");
+    Ok(())
+}
+
+/// The newest driver that the variant's toolkit knows, so that no path is closed to the engine.
+fn device(builder: Builder, built: &Built) -> Result<Device> {
+    let cuda = built.variant.cuda().context("only CUDA variants are mutated")?;
+    Device::simulated(builder.workshop, cuda, &format!("{}.{}", cuda.toolkit.version.major, cuda.toolkit.version.minor))
+}
+
+impl<'a> Subject<'a> {
+    fn new(builder: Builder, built: &'a Built) -> Result<Self> {
+        let (cache, suite) = (&builder.workshop.cache, cargo::smoke_suite(builder.workshop)?);
+        let run = device(builder, built)?.run(&suite.path, &cache.path(&built.library), None)?;
+        ensure!(run.failure().is_none(), "{} fails unmutated: run `cargo xtask smoke`", built.variant.id());
+        let ptx = built.modules.iter().map(|module| fs::read_to_string(cache.path(&module.compiled.ptx)));
+        Ok(Self { built, cases: run.answer.cases, ptx: ptx.collect::<Result<_, _>>()? })
+    }
+}
+
+impl Mutant<'_> {
+    /// Runs the cases that launch its kernel, until one fails.
+    fn is_caught(&self, builder: Builder) -> Result<bool> {
+        let (cache, built) = (&builder.workshop.cache, self.subject.built);
+        let folder = cache.scratch()?;
+        for module in &built.modules {
+            let name = folder.path().join(format!("{}.ptx", module.compiled.cubin.sha256));
+            if module.name == self.module.name {
+                fs::write(name, self.mutation.apply(self.ptx))?;
+            } else {
+                symlink(cache.path(&module.compiled.ptx), name)?;
+            }
+        }
+        let (device, suite) = (device(builder, built)?.with_ptx(folder.path()), cargo::smoke_suite(builder.workshop)?);
+        let kernel = format!("{}/{}", self.module.name, self.mutation.kernel);
+        let description = || format!("{} {kernel} at {}", built.variant.id(), self.mutation.describe(self.ptx));
+        for case in self.subject.cases.iter().filter(|case| case.launched.contains(&kernel)) {
+            if let Some(failure) = device.run(&suite.path, &cache.path(&built.library), Some(&case.name))?.failure() {
+                ensure!(!failure.contains("cannot simulate"), "a mutant is no valid PTX: {}", description());
+                return Ok(true);
+            }
+        }
+        println!("survived: {}", description());
+        Ok(false)
+    }
+}
