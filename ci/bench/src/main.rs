@@ -119,7 +119,7 @@ fn main() -> Result<()> {
     let bench = Bench::parse();
     let Bench { threads, prompt, tokens, depth, rounds, .. } = bench;
     let bandwidth = bandwidth::measure(threads.get())?;
-    println!("Kiln / llama.cpp, best of {rounds}. {threads} threads read {:.1} GB/s.\n", bandwidth / 1e9);
+    println!("Kiln / llama.cpp, best of {rounds}. Threads: {threads}. Read bandwidth: {:.1} GB/s.\n", bandwidth / 1e9);
     println!(
         "| model | prefill {prompt}, tokens/s | ratio | decode {tokens} at depth {depth}, tokens/s | ratio \
          | of bandwidth | start, s | peak memory ÷ file |\n|---|---|---|---|---|---|---|---|"

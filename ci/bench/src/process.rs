@@ -14,6 +14,8 @@ pub struct Finished {
 }
 
 pub fn run(command: &mut Command) -> Result<Finished> {
+    // A child's peak starts from its parent's, so forget ours.
+    std::fs::write("/proc/self/clear_refs", "5").context("cannot reset the peak of resident memory")?;
     let start = Instant::now();
     let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
     let mut child = child.with_context(|| format!("cannot start {command:?}"))?;

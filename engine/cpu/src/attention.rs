@@ -69,6 +69,19 @@ impl Attending<'_> {
         residual.add(change, |token| [(token, 1.0)], &mut multiplier.threads);
     }
 
+    /// Stores the keys and values, and does no more.
+    pub fn store_only(&self, cache: &mut Cache, workspace: &mut Workspace) {
+        let Workspace { multiplier, residual, outputs: [_, keys, values] } = workspace;
+        let input = |token, row: &mut [Floats]| residual.normalized(&self.step.norm, token, row);
+        multiplier.multiply(
+            [&self.step.key, &self.step.value],
+            &Route::direct(residual.tokens()),
+            &input,
+            [keys, values],
+        );
+        self.store(keys, values, cache, &mut multiplier.threads);
+    }
+
     /// The query heads that share a key head.
     fn group(&self) -> usize {
         self.step.heads / self.step.kv_heads

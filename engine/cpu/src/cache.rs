@@ -1,10 +1,10 @@
-//! One attention step's keys and values.
+//! The keys and values of one step, if it attends.
 //!
 //! The pages of all heads for the same positions lie together, so that a sequence takes up memory from one end.
 
 use anyhow::Result;
 use kiln_abi::Options;
-use kiln_model::plan::Attention;
+use kiln_model::plan::Step;
 
 use crate::kernels::attention::{Column, PAGE, page_columns};
 use crate::pages::Pages;
@@ -18,9 +18,12 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn new(step: &Attention, options: &Options) -> Result<Self> {
+    pub fn new(step: &Step, options: &Options) -> Result<Self> {
         let pages = (options.context as usize).div_ceil(PAGE);
-        let (heads, page_columns) = (step.kv_heads, page_columns(step.head_size));
+        let (heads, page_columns) = match step {
+            Step::Attention(step) => (step.kv_heads, page_columns(step.head_size)),
+            Step::FeedForward(_) | Step::Experts(_) => (0, 0),
+        };
         let columns = Pages::new(options.sequences as usize * pages * heads * page_columns, "one layer's cache")?;
         Ok(Self { columns, pages, heads, page_columns })
     }

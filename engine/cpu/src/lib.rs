@@ -17,9 +17,11 @@ mod residual;
 mod rotation;
 mod weights;
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 use bytemuck::{Zeroable, cast_slice};
-use kiln_abi::{KernelUse, Options};
+use kiln_abi::{KernelUse, Options, Span};
 use kiln_gguf::Gguf;
 use kiln_model::plan::Step;
 use kiln_model::{Capacity, Chunk, Engine, Executor, Plan, Rows};
@@ -41,7 +43,7 @@ const MAX_THREADS: u32 = 1024;
 pub struct Cpu {
     gguf: Gguf,
     plan: Plan,
-    /// One for each attention step.
+    /// One for each step.
     caches: Vec<Cache>,
     mixes: Vec<Mix>,
     workspace: Workspace,
@@ -70,11 +72,7 @@ impl Executor for Cpu {
         let asked = options.threads;
         ensure!(asked <= MAX_THREADS, "{asked} threads were asked for, and the limit is {MAX_THREADS}");
         let mut threads = Threads::new(if asked == 0 { cores::usable() } else { asked as usize })?;
-        let caches = plan.steps.iter().filter_map(|step| match step {
-            Step::Attention(step) => Some(Cache::new(step, options)),
-            _ => None,
-        });
-        let caches = caches.collect::<Result<_>>()?;
+        let caches = plan.steps.iter().map(|step| Cache::new(step, options)).collect::<Result<_>>()?;
         let weights = Weights::load(&gguf, &plan, fastest_dots()?, &mut threads)?;
         let multiplier = Multiplier::new(threads, weights);
         let workspace = Workspace { multiplier, residual: Residual::default(), outputs: Default::default() };
@@ -88,24 +86,24 @@ impl Executor for Cpu {
     }
 
     fn run(&mut self, chunk: &Chunk, rows: &mut Rows) -> Result<()> {
-        let Self { gguf, plan, caches, mixes, workspace } = self;
+        let Self { gguf, plan, workspace, .. } = self;
         workspace.residual.embed(gguf, &plan.embedding, &chunk.tokens, &mut workspace.multiplier.threads)?;
-        let (mut caches, mut rotation) = (caches.iter_mut(), None);
-        for step in &plan.steps {
-            match step {
-                Step::Attention(step) => {
-                    rotation.take_if(|rotation: &mut Rotation| rotation.rope != step.rope);
-                    let rotation = rotation.get_or_insert_with(|| Rotation::new(&step.rope, chunk));
-                    let cache = caches.next().expect("each attention step has a cache");
-                    Attending { step, chunk, rotation }.run(cache, mixes, workspace);
+        let steps = plan.steps.len();
+        let last_attention = plan.steps.iter().rposition(|step| matches!(step, Step::Attention(_)));
+        match last_attention.filter(|_| chunk.outputs.len() < chunk.tokens.len()) {
+            None => self.run_steps(0..steps, chunk),
+            // Once its last keys and values are stored, a token that wants no output has no more effect.
+            Some(last) => {
+                self.run_steps(0..last, chunk);
+                self.store_only(last, chunk);
+                if chunk.outputs.is_empty() {
+                    return Ok(());
                 }
-                Step::FeedForward(step) => feed_forward::dense(step, workspace),
-                Step::Experts(step) => feed_forward::mixture(step, workspace),
+                self.workspace.residual.keep(&chunk.outputs);
+                self.run_steps(last..steps, &only_outputs(chunk));
             }
         }
-        if !chunk.outputs.is_empty() {
-            self.predict(&chunk.outputs, rows);
-        }
+        self.predict(rows);
         Ok(())
     }
 
@@ -115,17 +113,53 @@ impl Executor for Cpu {
 }
 
 impl Cpu {
-    fn predict(&mut self, tokens: &[u32], rows: &mut Rows) {
+    fn run_steps(&mut self, steps: Range<usize>, chunk: &Chunk) {
+        let Self { plan, caches, mixes, workspace, .. } = self;
+        let mut rotation = None;
+        for index in steps {
+            match &plan.steps[index] {
+                Step::Attention(step) => {
+                    rotation.take_if(|rotation: &mut Rotation| rotation.rope != step.rope);
+                    let rotation = rotation.get_or_insert_with(|| Rotation::new(&step.rope, chunk));
+                    Attending { step, chunk, rotation }.run(&mut caches[index], mixes, workspace);
+                }
+                Step::FeedForward(step) => feed_forward::dense(step, workspace),
+                Step::Experts(step) => feed_forward::mixture(step, workspace),
+            }
+        }
+    }
+
+    /// Fills a step's cache, and leaves the residual stream as it is.
+    fn store_only(&mut self, index: usize, chunk: &Chunk) {
+        if let Step::Attention(step) = &self.plan.steps[index] {
+            let rotation = &Rotation::new(&step.rope, chunk);
+            Attending { step, chunk, rotation }.store_only(&mut self.caches[index], &mut self.workspace);
+        }
+    }
+
+    /// Appends a row for each token of the residual stream.
+    fn predict(&mut self, rows: &mut Rows) {
         let Plan { output, output_norm, vocabulary, .. } = &self.plan;
         let Workspace { multiplier, residual, outputs: [logits, ..] } = &mut self.workspace;
-        let input = |index: usize, row: &mut [Floats]| residual.normalized(output_norm, tokens[index] as usize, row);
-        multiplier.multiply([output], &Route::direct(tokens.len()), &input, [logits]);
+        let input = |token, row: &mut [Floats]| residual.normalized(output_norm, token, row);
+        multiplier.multiply([output], &Route::direct(residual.tokens()), &input, [logits]);
         let mut row = Vec::with_capacity(vocabulary.div_ceil(LANES));
-        for index in 0..tokens.len() {
+        for token in 0..residual.tokens() {
             row.clear();
-            row.extend(logits.row(index));
+            row.extend(logits.row(token));
             rows.push_logits(&cast_slice(&row)[..*vocabulary]);
         }
+    }
+}
+
+/// The ends of a chunk's spans that want output.
+fn only_outputs(chunk: &Chunk) -> Chunk {
+    let end =
+        |span: &Span| Span { position: span.position + span.length - span.outputs, length: span.outputs, ..*span };
+    Chunk {
+        tokens: chunk.outputs.iter().map(|&index| chunk.tokens[index as usize]).collect(),
+        spans: chunk.spans.iter().filter(|span| span.outputs > 0).map(end).collect(),
+        outputs: (0..chunk.outputs.len() as u32).collect(),
     }
 }
 

@@ -33,6 +33,15 @@ impl Residual {
         })
     }
 
+    /// Drops all rows but those of `tokens`, which ascend.
+    pub fn keep(&mut self, tokens: &[u32]) {
+        for (place, &token) in tokens.iter().enumerate() {
+            let start = token as usize * self.stride;
+            self.vectors.copy_within(start..start + self.stride, place * self.stride);
+        }
+        self.tokens = tokens.len();
+    }
+
     pub fn normalized(&self, norm: &Norm, token: usize, row: &mut [Floats]) {
         row.copy_from_slice(&self.vectors[token * self.stride..][..self.stride]);
         elementwise::normalize(&mut cast_slice_mut(row)[..norm.weight.len()], &norm.weight, norm.epsilon);

@@ -30,7 +30,7 @@ fn last_logits(options: &Options) -> Vec<f32> {
 #[test]
 fn every_format_agrees_and_runs_all_its_kernels() {
     for &format in Format::ALL {
-        let kernels = check(&Case { prompts: vec![14], ..Case::new(Recipe::new(Family::Llama, format)) });
+        let kernels = check(&Case::thorough(Recipe::new(Family::Llama, format)));
         let launched: Vec<_> = kernels.iter().filter(|kernel| kernel.launches > 0).map(|kernel| &kernel.name).collect();
         let expected = [format.to_string(), format!("{format}_panel")];
         assert!(launched.iter().copied().eq(&expected[..format.block_values().min(2)]), "{launched:?}");
@@ -44,7 +44,7 @@ fn every_family_agrees_on_ragged_shapes() {
             let sizes =
                 Recipe { width: 75, inner: 53, vocabulary: 301, experts: 9, ..Recipe::new(family, Format::F32) };
             let recipe = Recipe { heads, kv_heads, head_size, layers: 2, ..sizes };
-            check(&Case { prompts: vec![13, 1, 35], ..Case::new(recipe) });
+            check(&Case { batches: vec![vec![13, 1, 35], vec![1; 3], vec![2, 25]], ..Case::new(recipe) });
         }
     }
 }
@@ -53,20 +53,24 @@ fn every_family_agrees_on_ragged_shapes() {
 fn formats_mix_within_a_step() {
     for family in [Family::Qwen2, Family::Qwen3Moe] {
         let recipe = Recipe { wide_format: Format::Q6_K, up_format: Format::Q5_0, ..Recipe::new(family, Format::Q4_K) };
-        check(&Case { prompts: vec![29, 2], ..Case::new(Recipe { vocabulary: 333, inner: 512, ..recipe }) });
+        check(&Case {
+            batches: vec![vec![29, 2], vec![1, 1]],
+            ..Case::new(Recipe { layers: 2, vocabulary: 333, inner: 512, ..recipe })
+        });
     }
 }
 
 #[test]
 fn sequences_cross_pages_and_chunks() {
     let recipe = Recipe { width: 64, inner: 32, head_size: 16, layers: 2, ..Recipe::new(Family::Qwen3, Format::F16) };
-    // The second prompt's last chunk is short, and so is divided at a page's edge that some of it cannot see past.
-    check(&Case { prompts: vec![258, 262, 511], outputs: 9, decode_steps: 3, ..Case::new(recipe) });
+    // Short spans are divided among tasks at the pages' edges, which their first tokens cannot see past.
+    let batches = vec![vec![250, 700, 511], vec![9, 3, 1], vec![1; 3]];
+    check(&Case { batches, outputs: 9, ..Case::new(recipe) });
 }
 
 #[test]
 fn results_do_not_depend_on_the_threads() {
-    let case = Case { prompts: vec![40], ..Case::new(Recipe::new(Family::Qwen3Moe, Format::Q4_K)) };
+    let case = Case::feeding(Recipe { layers: 2, ..Recipe::new(Family::Qwen3Moe, Format::Q4_K) }, &[40]);
     let model = case.recipe.generate();
     let with = |threads| last_logits(&Options { threads, ..case.options(&model, None) });
     assert_eq!(with(1), with(5));

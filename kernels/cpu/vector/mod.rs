@@ -27,7 +27,12 @@ macro_rules! opaque_in {
         #[inline(always)]
         pub fn opaque(mut value: Int) -> Int {
             // SAFETY: this is no instruction at all.
-            unsafe { std::arch::asm!(concat!("/* {", $($modifier,)? "} */"), inout($class) value, options(nomem, nostack, preserves_flags)) };
+            unsafe {
+                std::arch::asm!(
+                    concat!("/* {", $($modifier,)? "} */"), inout($class) value,
+                    options(nomem, nostack, preserves_flags),
+                );
+            }
             value
         }
     };

@@ -72,8 +72,8 @@ primitives! {
 
     fn look_up_bytes(a: Int, table: [u8; 16]) -> Int = {
         let mut found = splat(0);
-        for index in 0..16 {
-            found = or(found, and(_mm_cmpeq_epi8(a, cast([index as u8; 16])), cast([table[index]; 16])));
+        for (index, entry) in (0u8..).zip(table) {
+            found = or(found, and(_mm_cmpeq_epi8(a, cast([index; 16])), cast([entry; 16])));
         }
         found
     };
