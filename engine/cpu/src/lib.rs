@@ -79,10 +79,10 @@ impl Executor for Cpu {
         Ok(Self { gguf, plan, caches, mixes: Vec::new(), workspace })
     }
 
-    /// A dense chunk's inputs should stay in the caches. A mixture needs more tokens to give each expert enough.
+    /// Enough tokens to repay the decoding of each strip, for which a mixture needs more.
     fn capacity(&self) -> Capacity {
         let has_experts = self.plan.steps.iter().any(|step| matches!(step, Step::Experts(_)));
-        Capacity { tokens: if has_experts { 1024 } else { 256 }, outputs: 64 }
+        Capacity { tokens: if has_experts { 1024 } else { 512 }, outputs: 64 }
     }
 
     fn run(&mut self, chunk: &Chunk, rows: &mut Rows) -> Result<()> {
