@@ -51,7 +51,7 @@ pub fn flatten<'a>(
         arguments.push(Operand::Bits(PARAMETER_WINDOW + start));
     }
     flattener.inline(&kernel, arguments, Origin::default())?;
-    flattener.emit(None, "exit", Vec::new(), Origin { offset, ..Origin::default() });
+    flattener.emit(None, "exit", Vec::new(), Origin { offset, call: None });
     Ok(flattener.flat)
 }
 
@@ -211,10 +211,7 @@ impl<'a> Flattener<'a, '_> {
         ensure!(self.flat.instructions.len() < MOST_INSTRUCTIONS, "over {MOST_INSTRUCTIONS} instructions once inlined");
         let guard = instruction.guard.as_ref().map(|guard| self.resolve(guard)).transpose()?;
         let operands = self.resolve_all(&instruction.operands)?;
-        let mut origin = instruction.origin;
-        if let Some(outermost) = self.calls.get(1) {
-            origin.caller = outermost.site.caller;
-        }
+        let origin = Origin { call: self.calls.get(1).map(|outermost| outermost.site.offset), ..instruction.origin };
         match (instruction.name(), &operands[..]) {
             ("ret", _) if self.calls.len() == 1 => self.emit(guard, "exit", operands, origin),
             ("ret", _) => {

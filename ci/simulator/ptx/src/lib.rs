@@ -12,6 +12,7 @@ mod memory;
 mod module;
 mod run;
 mod simd;
+mod source;
 mod syntax;
 
 pub use fault::{Fault, FaultKind};

@@ -9,7 +9,8 @@ use anyhow::{Context, Result, bail};
 use crate::decode::{Program, decode};
 use crate::flatten::flatten;
 use crate::memory::{Array, Memory, SharedLayout};
-use crate::syntax::{self, Items, Operand, Origin, Position, Space, Type};
+use crate::source::Source;
+use crate::syntax::{self, Items, Operand, Space, Type};
 
 /// The architecture that PTX was written for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,12 +35,6 @@ pub struct Module {
     items: Items<'static>,
     source: Arc<Source>,
     globals: HashMap<String, u64>,
-}
-
-/// What a message needs to name a line.
-struct Source {
-    text: String,
-    files: HashMap<u32, String>,
 }
 
 impl Module {
@@ -109,20 +104,6 @@ fn evaluate(value: &Operand, ty: Type, globals: &HashMap<String, u64>) -> Result
         Operand::Masked(mask, inner) => (evaluate(inner, ty, globals)? & mask) >> (mask.trailing_zeros() % 64),
         _ => bail!("unknown kind of initialiser"),
     })
-}
-
-impl Source {
-    fn describe(&self, origin: Origin) -> String {
-        let line = |at: Position| self.files.get(&at.file).map(|file| format!("{file}:{}", at.line));
-        let instruction = self.text[origin.offset..].split([';', '\n']).next().unwrap_or_default();
-        let instruction = instruction.split_whitespace().take(8).collect::<Vec<_>>().join(" ");
-        let ptx = format!("PTX line {}: {instruction}", self.text[..origin.offset].matches('\n').count() + 1);
-        match (line(origin.position), line(origin.caller)) {
-            (Some(inner), Some(outer)) if inner != outer => format!("{inner}, called from {outer} ({ptx})"),
-            (Some(line), _) | (_, Some(line)) => format!("{line} ({ptx})"),
-            (None, None) => ptx,
-        }
-    }
 }
 
 pub struct Kernel {

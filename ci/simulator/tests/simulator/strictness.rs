@@ -157,6 +157,7 @@ fn wgmma_holds_its_factors_and_sums_until_awaited() {
     let (fence, wait) = ("fence.proxy.async;", "wgmma.wait_group.sync.aligned 0;");
     needs(1, 128, FaultKind::Race, &format!("{fill} ~{fence}~ {multiply} {wait}"));
     needs(1, 128, FaultKind::Race, &format!("{fill} {fence} {multiply} ~{wait}~ st.global.u32 [gt], e1; {wait}"));
+    needs(1, 128, FaultKind::Race, &format!("{fill} {fence} {multiply} ~{wait}~ mov.u32 t, 0; {wait}"));
     needs(
         1,
         128,

@@ -75,7 +75,7 @@ pub fn decode(flat: &Flat, target: Target, describe: impl Fn(Origin) -> String) 
         flat,
         target,
         homes: allocation.homes,
-        accumulators: warpgroup::accumulators(flat),
+        holders: warpgroup::Holders::new(flat),
         constants: HashMap::new(),
         program,
         instruction: &flat.instructions[0],
@@ -102,8 +102,7 @@ struct Decoder<'a> {
     flat: &'a Flat<'a>,
     target: Target,
     homes: Vec<Home>,
-    /// For each register that a wgmma accumulates in, that accumulator's first register.
-    accumulators: HashMap<usize, usize>,
+    holders: warpgroup::Holders,
     constants: HashMap<u32, Slot>,
     program: Program,
     instruction: &'a Instruction<'a>,
@@ -117,7 +116,7 @@ impl<'a> Decoder<'a> {
         self.instruction = instruction;
         self.modifiers.extend(instruction.opcode.split('.').skip(1));
         self.guard = instruction.guard.as_ref().map_or(Ok(Predicate::TRUE), |guard| self.predicate_of(guard))?;
-        self.guard_accumulators();
+        self.guard_held_registers();
         let name = instruction.name();
         match name {
             "bra" | "exit" | "trap" | "brkpt" => self.control(name),

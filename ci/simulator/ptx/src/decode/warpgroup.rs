@@ -1,6 +1,6 @@
 //! `wgmma`, Hopper's asynchronous matrix product. Each warp of the group computes its own 16 rows.
 //!
-//! The sums are computed at once, but until the wait it is a fault to use them and a race to change the factors.
+//! The sums are computed at once, but until the wait it is a race to use them or to change the factors.
 
 use std::collections::HashMap;
 
@@ -11,44 +11,61 @@ use super::matrix::{factor_tile, set_sum_tile, sum_tile};
 use crate::allocate::each_register;
 use crate::fault::{FaultKind, Outcome};
 use crate::flatten::Flat;
-use crate::memory::{InFlight, Kind, Product, Request, Route};
+use crate::memory::{InFlight, Kind, Request, Route};
 use crate::run::{ALL_LANES, Context, Lanes, per_lane};
 use crate::simd::{specialise, transpose};
 use crate::syntax::{Operand, Type};
 
-pub fn accumulators(flat: &Flat) -> HashMap<usize, usize> {
-    let mut firsts = HashMap::new();
-    for instruction in flat.instructions.iter().filter(|instruction| instruction.opcode.starts_with("wgmma.mma")) {
-        let mut first = None;
-        if let Some(sums) = instruction.operands.first() {
-            each_register(sums, &mut |register| _ = firsts.insert(register, *first.get_or_insert(register)));
+/// For each register, the wgmma instructions that have it among their sums, and among their sums or factors.
+#[derive(Default)]
+pub struct Holders {
+    of_sums: HashMap<usize, Vec<usize>>,
+    of_any: HashMap<usize, Vec<usize>>,
+}
+
+impl Holders {
+    pub fn new(flat: &Flat) -> Self {
+        let mut holders = Self::default();
+        for instruction in flat.instructions.iter().filter(|instruction| instruction.opcode.starts_with("wgmma.mma")) {
+            let hold = |map: &mut HashMap<_, Vec<_>>, list| {
+                each_register(list, &mut |register| map.entry(register).or_default().push(instruction.origin.offset));
+            };
+            let lists = instruction.operands.iter().filter(|operand| matches!(operand, Operand::List(_)));
+            lists.clone().take(1).for_each(|sums| hold(&mut holders.of_sums, sums));
+            lists.for_each(|list| hold(&mut holders.of_any, list));
         }
+        holders
     }
-    firsts
 }
 
 impl Decoder<'_> {
-    /// Adds a check before an instruction that computes with a wgmma's sums. Moves and spills are ptxas's to order.
-    pub(super) fn guard_accumulators(&mut self) {
-        let instruction = self.instruction;
-        let is_spill = instruction.name() == "st"
-            && !instruction.opcode.contains("global")
-            && !instruction.opcode.contains("shared");
-        if self.accumulators.is_empty() || is_spill || matches!(instruction.name(), "mov" | "wgmma") {
+    /// Adds a check before an instruction that computes with a wgmma's sums, or overwrites those or its factors.
+    /// Copies and spills of the sums are left to ptxas, which waits for them.
+    pub(super) fn guard_held_registers(&mut self) {
+        let (instruction, name) = (self.instruction, self.instruction.name());
+        if self.holders.of_any.is_empty() || name == "wgmma" {
             return;
         }
-        let mut used = None;
-        for operand in instruction.operands.iter().skip(1) {
-            each_register(operand, &mut |register| used = used.or(self.accumulators.get(&register).copied()));
+        let is_spill = name == "st" && !instruction.opcode.contains("global") && !instruction.opcode.contains("shared");
+        let mut rivals: Vec<usize> = Vec::new();
+        for (position, operand) in instruction.operands.iter().enumerate() {
+            let holders = match operand {
+                Operand::Register(_) | Operand::List(_) if position == 0 => &self.holders.of_any,
+                _ if is_spill || name == "mov" => continue,
+                _ => &self.holders.of_sums,
+            };
+            each_register(operand, &mut |register| rivals.extend(holders.get(&register).into_iter().flatten()));
         }
-        if let Some(used) = used {
+        if !rivals.is_empty() {
             self.run(move |context| {
-                match context.warp.products.iter().flatten().any(|product| product.accumulator == used) {
-                    true => {
-                        Err(context.fault(FaultKind::Race, 0, "race on a wgmma's sums, used before wgmma.wait_group"))
-                    }
-                    false => Ok(()),
-                }
+                let origins = &context.grid.launch.kernel.program.origins;
+                let mut reads = context.warp.products.iter().flatten();
+                reads.find(|read| rivals.contains(&origins[read.step as usize].offset)).map_or(Ok(()), |read| {
+                    let mut fault = context.fault(FaultKind::Race, 0, "race on a register");
+                    let rival = context.grid.launch.kernel.describe(read.step);
+                    fault.message += &format!("; until wgmma.wait_group it belongs to the wgmma at {rival}");
+                    Err(fault)
+                })
             });
         }
     }
@@ -81,9 +98,8 @@ impl Decoder<'_> {
         };
         let (sums, a, b, accumulates) =
             (self.target_list(0)?, self.source_list(1)?, self.source(2)?, self.predicate(3)?);
-        let Operand::Register(first) = self.items(0)?[0] else { bail!("its sums must be registers") };
         ensure!(sums.len() == columns / 2 && matches!(a.len(), 1 | 4), "its operands do not match");
-        let (accumulator, bfloat) = (self.accumulators[&first], factor_type.is_bfloat());
+        let bfloat = factor_type.is_bfloat();
         let negates = if self.literal(4)? == self.literal(5)? { 0 } else { 0x8000_8000 };
         let a_turned = a.len() == 1 && self.literal(6)? != 0;
         let b_turned = self.literal(self.instruction.operands.len() - 1)? != 0;
@@ -122,7 +138,7 @@ impl Decoder<'_> {
                         }
                     }
                 }
-                context.warp.products.back_mut().expect("a group is open").push(Product { accumulator, reads });
+                context.warp.products.back_mut().expect("a group is open").extend(reads);
                 Ok(())
             },
         );
@@ -175,8 +191,8 @@ impl Context<'_> {
 
     fn finish_products(&mut self, newest: usize) -> Outcome {
         while self.warp.products.len() > newest + 1 {
-            for product in self.warp.products.pop_front().into_iter().flatten() {
-                product.reads.iter().try_for_each(|read| self.finish(read, Kind::Copy, None))?;
+            for read in self.warp.products.pop_front().into_iter().flatten() {
+                self.finish(&read, Kind::Copy, None)?;
             }
         }
         self.warp.synchronise();

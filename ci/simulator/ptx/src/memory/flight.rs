@@ -33,13 +33,6 @@ impl Context<'_> {
     }
 }
 
-/// A wgmma that has not been waited for.
-pub struct Product {
-    /// The virtual register that its accumulator starts with.
-    pub accumulator: usize,
-    pub reads: Vec<InFlight>,
-}
-
 /// A warp's `cp.async` copies. Each lane commits and waits for itself.
 #[derive(Default)]
 pub struct Groups {

@@ -11,7 +11,7 @@ mod shadow;
 mod shared;
 
 pub use access::{Addresses, Request, Route};
-pub use flight::{Groups, InFlight, Product};
+pub use flight::{Groups, InFlight};
 pub use global::Memory;
 pub use order::{Acquaintances, COPY_ENGINE, Clock, Releases};
 pub use shadow::Kind;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::{ALL_LANES, Context, Lanes, coordinates, has, lanes, per_lane, volume};
 use crate::decode::{Action, Meeting};
 use crate::fault::{FaultKind, Outcome};
-use crate::memory::{Clock, Groups, Product};
+use crate::memory::{Clock, Groups, InFlight};
 
 /// How many steps a warp may loop through before the others get a turn.
 const TURN: u64 = 1 << 16;
@@ -29,8 +29,8 @@ pub struct Warp {
     /// Each thread's local memory, one after another.
     pub local: Vec<u8>,
     pub copies: Groups,
-    /// The wgmma operations in flight, by group. The last group is still open.
-    pub products: VecDeque<Vec<Product>>,
+    /// What the wgmma operations in flight read, by group. The last group is still open.
+    pub products: VecDeque<Vec<InFlight>>,
 }
 
 #[derive(Clone, Copy)]

@@ -1,47 +1,38 @@
 //! One function's signature and statements.
 
-use std::collections::HashMap;
-
 use anyhow::{Result, bail};
 
 use super::lexer::Lexer;
-use super::{Function, Instruction, Origin, Position, Statement};
+use super::{Function, Instruction, Origin, Statement};
 
 /// Parses the definition at `offset`, which `items` found.
 pub fn function(text: &str, offset: usize) -> Result<Function<'_>> {
-    let mut parser = Parser { lexer: Lexer::new(text, offset), origin: Origin::default(), callers: HashMap::new() };
-    let function = parser.function();
-    parser.lexer.locate(function)
+    let mut lexer = Lexer::new(text, offset);
+    let function = lexer.function();
+    lexer.locate(function)
 }
 
-struct Parser<'a> {
-    lexer: Lexer<'a>,
-    origin: Origin,
-    /// The outermost caller of each position, as last announced.
-    callers: HashMap<Position, Position>,
-}
-
-impl<'a> Parser<'a> {
+impl<'a> Lexer<'a> {
     fn function(&mut self) -> Result<Function<'a>> {
-        let (lexer, mut function) = (&mut self.lexer, Function::default());
-        if lexer.accept("(") {
-            function.results = lexer.list(")", Lexer::variable)?;
+        let mut function = Function::default();
+        if self.accept("(") {
+            function.results = self.list(")", Self::variable)?;
         }
-        function.name = lexer.next();
-        if lexer.accept("(") {
-            function.parameters = lexer.list(")", Lexer::variable)?;
+        function.name = self.next();
+        if self.accept("(") {
+            function.parameters = self.list(")", Self::variable)?;
         }
         loop {
-            match lexer.next() {
+            match self.next() {
                 "{" => break,
                 ".maxntid" | ".reqntid" => {
-                    let mut threads = lexer.number()?;
-                    while lexer.accept(",") {
-                        threads *= lexer.number()?;
+                    let mut threads = self.number()?;
+                    while self.accept(",") {
+                        threads *= self.number()?;
                     }
                     function.most_threads = Some(threads);
                 }
-                ".minnctapersm" | ".maxnreg" => _ = lexer.number()?,
+                ".minnctapersm" | ".maxnreg" => _ = self.number()?,
                 ".noreturn" => {}
                 other => bail!("unknown directive `{other}`"),
             }
@@ -52,16 +43,14 @@ impl<'a> Parser<'a> {
 
     fn scope(&mut self) -> Result<Vec<Statement<'a>>> {
         let mut statements = Vec::new();
-        while !self.lexer.accept("}") {
-            if self.lexer.accept("{") {
+        while !self.accept("}") {
+            if self.accept("{") {
                 statements.push(Statement::Scope(self.scope()?));
-            } else if self.lexer.accept(".loc") {
-                self.location()?;
-            } else if self.lexer.accept(".pragma") {
-                self.lexer.skip_past(";")?;
-            } else if self.lexer.peek().starts_with('.') {
-                statements.extend(self.lexer.declaration()?.into_iter().map(Statement::Declare));
-            } else if !self.lexer.accept(";") {
+            } else if self.accept(".pragma") {
+                self.skip_past(";")?;
+            } else if self.peek().starts_with('.') {
+                statements.extend(self.declaration()?.into_iter().map(Statement::Declare));
+            } else if !self.accept(";") {
                 statements.push(self.label_or_instruction()?);
             }
         }
@@ -69,42 +58,23 @@ impl<'a> Parser<'a> {
     }
 
     fn label_or_instruction(&mut self) -> Result<Statement<'a>> {
-        let lexer = &mut self.lexer;
-        let origin = Origin { offset: lexer.offset, ..self.origin };
-        let guard = lexer.accept("@").then(|| lexer.operand()).transpose()?;
-        let word = lexer.next();
-        Ok(if !lexer.accept(":") {
+        let origin = Origin { offset: self.offset, call: None };
+        let guard = self.accept("@").then(|| self.operand()).transpose()?;
+        let word = self.next();
+        Ok(if !self.accept(":") {
             Statement::Instruction(Instruction {
                 guard,
                 opcode: word,
-                operands: lexer.list(";", Lexer::operand)?,
+                operands: self.list(";", Self::operand)?,
                 origin,
             })
-        } else if lexer.accept(".branchtargets") {
-            Statement::Targets(word, lexer.list(";", Lexer::operand)?)
-        } else if lexer.accept(".callprototype") {
-            lexer.skip_past(";")?;
+        } else if self.accept(".branchtargets") {
+            Statement::Targets(word, self.list(";", Self::operand)?)
+        } else if self.accept(".callprototype") {
+            self.skip_past(";")?;
             Statement::Label(word)
         } else {
             Statement::Label(word)
         })
-    }
-
-    fn location(&mut self) -> Result<()> {
-        let position = self.position()?;
-        let mut caller = position;
-        if self.lexer.accept(",") {
-            self.lexer.skip_past("inlined_at")?;
-            let inlined_at = self.position()?;
-            caller = *self.callers.get(&inlined_at).unwrap_or(&inlined_at);
-        }
-        self.callers.insert(position, caller);
-        self.origin = Origin { position, caller, offset: 0 };
-        Ok(())
-    }
-
-    fn position(&mut self) -> Result<Position> {
-        let mut number = || self.lexer.number().map(|number| number as u32);
-        Ok(Position { file: number()?, line: number()?, column: number()? })
     }
 }

@@ -5,6 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::{Operand, Space, Type, Variable};
 
 /// A token is a word (dots included), a quoted string or one other character. The text ends with an empty token.
+/// Line information is skipped like a comment.
 #[derive(Clone)]
 pub struct Lexer<'a> {
     text: &'a str,
@@ -30,8 +31,12 @@ impl<'a> Lexer<'a> {
 
     pub fn next(&mut self) -> &'a str {
         let mut rest = self.text[self.offset + self.token.len()..].trim_ascii_start();
-        while let [b'/', second @ (b'/' | b'*'), ..] = rest.as_bytes() {
-            let after = if *second == b'/' { rest.split_once('\n') } else { rest.split_once("*/") };
+        loop {
+            let after = match rest.as_bytes() {
+                [b'/', b'/', ..] | [b'.', b'l', b'o', b'c', b' ' | b'\t', ..] => rest.split_once('\n'),
+                [b'/', b'*', ..] => rest.split_once("*/"),
+                _ => break,
+            };
             rest = after.map_or("", |(_, after)| after).trim_ascii_start();
         }
         let bytes = rest.as_bytes();

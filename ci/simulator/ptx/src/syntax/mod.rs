@@ -51,22 +51,12 @@ pub enum Operand<'a> {
     DynamicShared,
 }
 
-/// A place in the CUDA source.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Position {
-    pub file: u32,
-    pub line: u32,
-    pub column: u32,
-}
-
-/// Where an instruction came from.
+/// Where an instruction is in the PTX text.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Origin {
-    pub position: Position,
-    /// The outermost call that it was inlined into, or `position` again.
-    pub caller: Position,
-    /// Its offset in the PTX text.
     pub offset: usize,
+    /// In a device function, the offset of the kernel's call that leads to it.
+    pub call: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
