@@ -27,7 +27,11 @@ impl Source {
     fn lines(&self, offset: usize) -> Vec<String> {
         let (mut lines, mut wanted) = (Vec::new(), None);
         // Each is `.loc FILE LINE COLUMN`, perhaps with `, function_name NAME, inlined_at FILE LINE COLUMN`.
-        for directive in self.text[..offset].lines().rev().filter_map(|line| line.trim().strip_prefix(".loc")) {
+        for directive in self.text[..offset]
+            .lines()
+            .rev()
+            .filter_map(|line| line.trim().strip_prefix(".loc")?.strip_prefix([' ', '\t']))
+        {
             let position = Vec::from_iter(directive.split(',').next().unwrap_or_default().split_whitespace());
             let [file, line, _] = position[..] else { continue };
             if wanted.as_ref().is_some_and(|wanted| *wanted != position) {
