@@ -24,6 +24,11 @@ impl Jobs {
         Ok(Self { count, tokens: jobserver::Client::new(count)? })
     }
 
+    /// How many threads each of `jobs` jobs may use without crowding the others.
+    pub fn threads_each(&self, jobs: usize) -> usize {
+        self.count.div_ceil(jobs)
+    }
+
     /// Makes a cargo command take its further jobs from this pool.
     pub fn share_with(&self, cargo: &mut Command) {
         self.tokens.configure(cargo);

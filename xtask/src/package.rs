@@ -54,13 +54,9 @@ pub fn package(builder: Builder, mut smoked: Vec<Smoked>, options: &Options) -> 
     Ok(())
 }
 
-pub fn ships(variant: &Smoked) -> bool {
-    let is_excused = !smoke::simulates() && variant.built.variant.cuda().is_some();
-    variant.verdict() == Verdict::Passed || is_excused && variant.verdict() == Verdict::NotRun
-}
-
 fn release(builder: Builder, smoked: &[Smoked], name: &str, out: &Path) -> Result<(PathBuf, Blob)> {
-    let passed: Vec<_> = smoked.iter().filter(|variant| ships(variant)).map(|variant| &variant.built).collect();
+    let passed: Vec<_> =
+        smoked.iter().filter(|variant| variant.verdict() == Verdict::Passed).map(|variant| &variant.built).collect();
     ensure!(!passed.is_empty(), "no variant could run here, so there is nothing to package");
     if passed.iter().all(|built| built.variant.cuda().is_some()) {
         eprintln!("warning: this package has no CPU variant to fall back on");

@@ -83,7 +83,7 @@ impl<'a> Report<'a> {
                 sha256: &built.library.sha256,
                 bytes: built.library.bytes,
                 build_seconds: built.seconds,
-                packaged: archive.is_some() && crate::package::ships(smoked),
+                packaged: archive.is_some() && smoked.verdict() == Verdict::Passed,
                 smoke: Smoke::of(smoked),
                 demotions: &evidence.demotions,
                 shared_bytes_limit: cuda.and_then(|cuda| Some(audit::limits(cuda.architecture).ok()?.shared_bytes)),

@@ -2,12 +2,13 @@
 
 use std::ffi::{CStr, OsString, c_char, c_int};
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use libloading::Library;
+use tempfile::TempDir;
 
 use super::evidence::{Answer, Kind, Run};
 use crate::cache::{key, read};
@@ -30,6 +31,8 @@ pub struct Device {
     emulator: Vec<String>,
     arguments: Vec<OsString>,
     environment: Vec<(&'static str, OsString)>,
+    /// The profile of a pretend machine, and the simulator that plays it.
+    pretence: Option<(PathBuf, PathBuf)>,
 }
 
 /// A real GPU.
@@ -43,7 +46,15 @@ pub struct Card {
 
 impl Device {
     fn new(evidence: Kind, name: String, identity: String) -> Self {
-        Self { evidence, name, identity, emulator: Vec::new(), arguments: Vec::new(), environment: Vec::new() }
+        Self {
+            evidence,
+            name,
+            identity,
+            emulator: Vec::new(),
+            arguments: Vec::new(),
+            environment: Vec::new(),
+            pretence: None,
+        }
     }
 
     /// This machine's processor if it has `level`, or else an emulated one.
@@ -78,19 +89,19 @@ impl Device {
     }
 
     /// A card of the variant's own architecture, with a driver for CUDA `driver`.
-    pub fn simulated(workshop: &Workshop, cuda: &Cuda, driver: &str) -> Result<Self> {
+    pub fn simulated(workshop: &Workshop, cuda: &Cuda, driver: &str, threads: usize) -> Result<Self> {
         let (simulator, compute) = (cargo::simulator(workshop)?, cuda.architecture.compute());
         let profile = format!(
-            "[driver]\nversion = \"simulated\"\ncuda = \"{driver}\"\ninit = \"ok\"\n\n\
+            "[driver]\ncuda = \"{driver}\"\n\n\
              [[gpu]]\nname = \"Simulated GPU\"\ncompute = \"{compute}\"\nmemory_mib = 81920\n"
         );
         let cache = &workshop.cache;
         let profile = cache.step(&key(&profile), || cache.store(profile.as_bytes()))?;
         Ok(Self {
-            arguments: vec!["--driver".into(), simulator.path.into()],
+            pretence: Some((cache.path(&profile), simulator.path)),
             environment: vec![
-                ("KILN_SIM_MACHINE", cache.path(&profile).into()),
                 ("KILN_SIM_PTX", cache.ptx_folder().into()),
+                ("KILN_SIM_THREADS", threads.to_string().into()),
             ],
             ..Self::new(Kind::Simulated, format!("compute {compute}, CUDA {driver}"), simulator.sha256)
         })
@@ -103,13 +114,16 @@ impl Device {
     }
 
     /// Runs the suite, or one `case` of it, in a process of its own.
-    pub fn run(&self, suite: &Path, library: &Path, case: Option<&str>) -> Result<Run> {
-        let logs = tempfile::tempdir()?;
-        let [answer, complaints] = ["answer", "complaints"].map(|name| logs.path().join(name));
+    pub fn run(&self, suite: &Path, library: &Path, case: Option<&str>, scratch: TempDir) -> Result<Run> {
+        let [answer, complaints] = ["answer", "complaints"].map(|name| scratch.path().join(name));
         let mut words = self.emulator.iter().map(Path::new).chain([suite, library]);
         let mut command = Command::new(words.next().expect("the suite is among them"));
         command.args(words).args(&self.arguments).args(case.iter().flat_map(|case| ["--case", case]));
         command.envs(self.environment.clone()).stdin(Stdio::null());
+        if let Some((profile, simulator)) = &self.pretence {
+            command.envs(kiln_machines::stage(profile, simulator, scratch.path())?).env_remove("CUDA_VISIBLE_DEVICES");
+            command.arg("--driver").arg(scratch.path().join(DRIVER));
+        }
         let child = command.stdout(File::create(&answer)?).stderr(File::create(&complaints)?).spawn();
         let (mut child, clock) = (child.context("cannot start the smoke suite")?, Instant::now());
         while child.try_wait()?.is_none() && clock.elapsed() < DEADLINE {

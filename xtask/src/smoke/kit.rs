@@ -80,8 +80,9 @@ pub fn run(kit: &Path, out: &Path) -> Result<()> {
         }
         let library = kit.join(&id).join(LIBRARY);
         ensure!(sha256(&read(&library)?) == carried, "{} is damaged: unpack the kit again", library.display());
-        let run =
-            |device: &Device| device.run(&kit.join(SUITE), &library, None).inspect(|run| super::announce(&id, run));
+        let run = |device: &Device| {
+            device.run(&kit.join(SUITE), &library, None, tempfile::tempdir()?).inspect(|run| super::announce(&id, run))
+        };
         let runs = devices.iter().map(run).collect::<Result<_>>()?;
         all.push(Evidence::new(id, shipped, runs));
         cache::write(&std::path::absolute(out)?, &serde_json::to_vec(&all)?)?;

@@ -9,6 +9,7 @@ pub mod mutate;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
+use cargo_metadata::semver::Version;
 
 use crate::build::{Builder, Built};
 use crate::cache::{self, Blob, key};
@@ -40,7 +41,7 @@ impl Smoked {
 /// Builds and smokes the plan's variants, and demotes the modules that a compiler got wrong.
 pub fn smoke(builder: Builder, later: &[Part]) -> Result<Vec<Smoked>> {
     let has_cuda = builder.plan.variants.iter().any(|variant| variant.cuda().is_some());
-    let simulator = (has_cuda && simulates()).then_some(cargo::simulator as Part);
+    let simulator = has_cuda.then_some(cargo::simulator as Part);
     let parts: Vec<_> =
         simulator.into_iter().chain([cargo::smoke_suite as Part]).chain(later.iter().copied()).collect();
     let built = builder.build(&builder.plan.variants, &parts)?;
@@ -133,10 +134,6 @@ pub fn gate(smoked: &[Smoked], release: bool) -> Result<()> {
     Ok(())
 }
 
-pub fn simulates() -> bool {
-    std::env::var_os("KILN_SIMULATE").is_some()
-}
-
 impl Smoker<'_> {
     /// Runs the suite, or one `case` of it, on each device.
     fn evidence(&self, built: &Built, case: Option<&str>) -> Result<Evidence> {
@@ -152,11 +149,14 @@ impl Smoker<'_> {
             Variant::Cuda(cuda) => cuda,
         };
         let mut trials = Vec::new();
-        let major = cuda.toolkit.version.major;
-        if simulates() {
-            trials.push(shipped(Device::simulated(self.builder.workshop, cuda, &format!("{major}.0"))?));
+        let (workshop, Version { major, minor, .. }) = (self.builder.workshop, &cuda.toolkit.version);
+        // The oldest driver that may get the variant. From sm_90 on, a newer one also lets a graph's launches overlap.
+        let newer = (cuda.architecture >= Architecture(90) && *minor > 0).then_some(*minor);
+        let threads = workshop.jobs.threads_each(self.builder.plan.variants.len());
+        for minor in [0].into_iter().chain(newer) {
+            trials.push(shipped(Device::simulated(workshop, cuda, &format!("{major}.{minor}"), threads)?));
         }
-        for card in self.cards.iter().filter(|card| card.accepts(major)) {
+        for card in self.cards.iter().filter(|card| card.accepts(*major)) {
             let library = library_for(self.builder, built, card.architecture)?;
             trials.extend(library.map(|(evidence, library)| (card.device(evidence), library)));
         }
@@ -171,7 +171,7 @@ impl Smoker<'_> {
             return Ok(run);
         }
         cache.load(library)?;
-        let run = device.run(&suite.path, &cache.path(library), case)?;
+        let run = device.run(&suite.path, &cache.path(library), case, cache.scratch()?)?;
         announce(&built.variant.id(), &run);
         if run.failure().is_none() {
             cache.remember(&key, &run)?;
