@@ -66,13 +66,18 @@ pub fn mutate(builder: Builder, options: &Options) -> Result<()> {
 /// The newest driver that the variant's toolkit knows, so that no path is closed to the engine.
 fn device(builder: Builder, built: &Built) -> Result<Device> {
     let cuda = built.variant.cuda().context("only CUDA variants are mutated")?;
-    Device::simulated(builder.workshop, cuda, &format!("{}.{}", cuda.toolkit.version.major, cuda.toolkit.version.minor))
+    Device::simulated(
+        builder.workshop,
+        cuda,
+        &format!("{}.{}", cuda.toolkit.version.major, cuda.toolkit.version.minor),
+        1,
+    )
 }
 
 impl<'a> Subject<'a> {
     fn new(builder: Builder, built: &'a Built) -> Result<Self> {
         let (cache, suite) = (&builder.workshop.cache, cargo::smoke_suite(builder.workshop)?);
-        let run = device(builder, built)?.run(&suite.path, &cache.path(&built.library), None)?;
+        let run = device(builder, built)?.run(&suite.path, &cache.path(&built.library), None, cache.scratch()?)?;
         ensure!(run.failure().is_none(), "{} fails unmutated: run `cargo xtask smoke`", built.variant.id());
         let ptx = built.modules.iter().map(|module| fs::read_to_string(cache.path(&module.compiled.ptx)));
         Ok(Self { built, cases: run.answer.cases, ptx: ptx.collect::<Result<_, _>>()? })
@@ -96,7 +101,9 @@ impl Mutant<'_> {
         let kernel = format!("{}/{}", self.module.name, self.mutation.kernel);
         let description = || format!("{} {kernel} at {}", built.variant.id(), self.mutation.describe(self.ptx));
         for case in self.subject.cases.iter().filter(|case| case.launched.contains(&kernel)) {
-            if let Some(failure) = device.run(&suite.path, &cache.path(&built.library), Some(&case.name))?.failure() {
+            if let Some(failure) =
+                device.run(&suite.path, &cache.path(&built.library), Some(&case.name), cache.scratch()?)?.failure()
+            {
                 ensure!(!failure.contains("cannot simulate"), "a mutant is no valid PTX: {}", description());
                 return Ok(true);
             }
