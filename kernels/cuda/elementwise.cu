@@ -6,7 +6,7 @@
 // Adds a matmul's parts (its splits, or a token's experts) to the residual stream, and normalises that into
 // activations. Grid: rows of output.
 struct Normalize : Shape {
-    static constexpr int kThreads = 512;
+    static constexpr int kThreads = 512, kBlocksPerSm = 2;
 
     struct Arguments {
         float* residual;

@@ -44,6 +44,7 @@ INLINE T* dynamic_shared() {
 }
 
 __host__ __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
+__host__ __device__ constexpr int larger(int a, int b) { return a > b ? a : b; }
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
 INLINE float minus_infinity() { return __int_as_float(0xff800000); }
 

@@ -71,7 +71,10 @@ struct AttendPrompt : Shape {
             position_of(block_start + kRows - 1) / kPositions + 1,
             [&](uint32_t i, int chunk) { return reinterpret_cast<const uint4*>(pages + i * kPages) + chunk * kThreads + threadIdx.x; },
             [&](uint32_t i, int chunk) { return reinterpret_cast<uint4*>(stages[i % kStages]) + chunk * kThreads + threadIdx.x; },
-            [&](int i) {
+            [](int) {},
+            [&](int i, auto go_on) {
+                __syncthreads();
+                go_on();
                 if (i * kPositions <= warp_last) running.template add<kPages>(stages[i % kStages], i * kPositions, last);
             });
 

@@ -1,19 +1,44 @@
 // F16, which F32 and BF16 matrices also become as they are packed.
 #include "weights/kernels.cuh"
 
+// It has the members of a Quantized format, with nothing to scale.
 struct F16 {
     static constexpr int kBlockValues = 1, kBlockBytes = 2;
-    Plane<16> values;
+    using Codes = Plane<16>;
+    using Slice = Codes::Slice;
+    struct Head {};
+    struct Part {
+        Codes codes;
+    };
+    struct Scales {
+        struct Slice {};
+        static INLINE Slice load(const F16&, const Part&) { return {}; }
+    };
+    Part parts[kSlices];
 
-    using Slice = Plane<16>::Slice;
-    INLINE Slice load(int slice) const { return values.load(slice); }
-    static INLINE Pair decode(const Slice& slice, int pair) { return Pair::from_halves(slice.words[pair]); }
+    template <class AnyHead>
+    static INLINE Slice load(const AnyHead&, const Part& part) {
+        return part.codes.load();
+    }
+
+    static INLINE Pair bare(const Slice& slice, int pair) { return Pair::from_halves(slice.words[pair]); }
+
+    // The product gives wgmma registers of its own. It may still be reading them when the next slice is loaded.
+    static INLINE Pair decode(const Slice& slice, int pair) {
+        return HAS_WARPGROUPS ? bare(slice, pair) * Pair::power_of_two(1) : bare(slice, pair);
+    }
+
+    static INLINE float2 weigh(Scales::Slice, const float2 (&products)[kSteps], const float*) {
+        float2 rows = {};
+        UNROLL for (float2 product : products) rows.x += product.x, rows.y += product.y;
+        return rows;
+    }
 
     static INLINE uint32_t code(const uint8_t* block, int) { return block[0] | block[1] << 8; }
 
     template <class Format>
     INLINE void pack(const Source<Format>& source) {
-        values.pack(source.slice(), [&](int pair, int member) { return source.code(pair, member); });
+        parts[source.slice()].codes.pack([&](int pair, int member) { return source.code(pair, member); });
     }
 };
 

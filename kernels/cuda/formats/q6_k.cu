@@ -1,8 +1,8 @@
 // Q6_K: 256 codes of 6 bits, with a signed byte of scale for each 16.
 #include "weights/kernels.cuh"
-#include "weights/linear.cuh"
+#include "weights/quantized.cuh"
 
-struct Q6_K : Linear<6, 32, GroupScales<16>> {
+struct Q6_K : Quantized<LinearCodes<6, 32>, GroupScales<16>> {
     static constexpr int kBlockValues = 256, kBlockBytes = 210, kScaleAt = 208;
     static INLINE uint32_t code(const uint8_t* block, int i) {
         return field<4, 64>(block, i) | field<2, 32>(block + 128, i) << 4;

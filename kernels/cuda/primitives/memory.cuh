@@ -6,19 +6,6 @@
 
 INLINE uint32_t shared_address(const void* pointer) { return static_cast<uint32_t>(__cvta_generic_to_shared(pointer)); }
 
-// For weights that one warp reads once.
-INLINE uint4 load_streaming(const uint4* from) {
-#if HAS_ASYNC_COPY
-    uint4 words;
-    asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-        : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-        : "l"(__cvta_generic_to_global(from)));
-    return words;
-#else
-    return __ldg(from);
-#endif
-}
-
 // A warp asks for `bytes` (a multiple of 16) to be brought into L2.
 INLINE void prefetch(const void* from, int bytes) {
     const size_t address = __cvta_generic_to_global(from);
@@ -29,10 +16,11 @@ INLINE void prefetch(const void* from, int bytes) {
 #endif
 }
 
-// Calls `use(i)` for each of `count` stages, once the block has copied that stage: each thread moves `Chunks` times
-// 16 bytes from `from(i, chunk)` to `to(i, chunk)`. Copies run `Ahead` stages in front of their use.
-template <int Chunks, int Ahead, class From, class To, class Use>
-INLINE void pipeline(int count, From from, To to, Use use);
+// Calls `use(i, go_on)` for each of `count` stages, once this thread has copied its share of that stage: it moves `Chunks`
+// times 16 bytes from `from(i, chunk)` to `to(i, chunk)`, and starts whatever else `also(i)` fetches. Copies run
+// `Ahead` stages in front. `use` begins with a barrier, and later calls `go_on()` to start the next of them.
+template <int Chunks, int Ahead, class From, class To, class Also, class Use>
+INLINE void pipeline(int count, From from, To to, Also also, Use use);
 
 // The block copies `count` times 16 bytes. A barrier must follow.
 template <int Threads>
@@ -51,23 +39,19 @@ INLINE void copy_to_shared(uint4* to, const uint4* from, int count) {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-template <int Chunks, int Ahead, class From, class To, class Use>
-INLINE void pipeline(int count, From from, To to, Use use) {
+template <int Chunks, int Ahead, class From, class To, class Also, class Use>
+INLINE void pipeline(int count, From from, To to, Also also, Use use) {
     const auto start = [&](int stage) {
         if (stage < count) {
             UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) start_copy(to(stage, chunk), from(stage, chunk));
+            also(stage);
         }
         asm volatile("cp.async.commit_group;" ::: "memory");
     };
     NO_UNROLL for (int stage = 0; stage < Ahead; ++stage) start(stage);
     NO_UNROLL for (int stage = 0; stage < count; ++stage) {
         asm volatile("cp.async.wait_group %0;" ::"n"(Ahead - 1) : "memory");
-#if HAS_WARPGROUPS
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-        __syncthreads();
-        start(stage + Ahead);
-        use(stage);
+        use(stage, [&] { start(stage + Ahead); });
     }
 }
 
@@ -84,15 +68,18 @@ INLINE void land(float2* to, uint4 halves) {
     to[0] = widen(halves.x), to[2] = widen(halves.y), to[4] = widen(halves.z), to[6] = widen(halves.w);
 }
 
-template <int Chunks, int Ahead, class From, class To, class Use>
-INLINE void pipeline(int count, From from, To to, Use use) {
+template <int Chunks, int Ahead, class From, class To, class Also, class Use>
+INLINE void pipeline(int count, From from, To to, Also also, Use use) {
     static_assert(Ahead == 1, "registers hold one stage");
+    also(0);
     UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) land(to(0, chunk), *from(0, chunk));
     NO_UNROLL for (int stage = 0; stage < count; ++stage) {
-        __syncthreads();
+        const int next = min(stage + 1, count - 1);
         uint4 held[Chunks];
-        UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) held[chunk] = *from(min(stage + 1, count - 1), chunk);
-        use(stage);
+        use(stage, [&] {
+            UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) held[chunk] = *from(next, chunk);
+            also(next);
+        });
         UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) land(to(stage + 1, chunk), held[chunk]);
     }
 }

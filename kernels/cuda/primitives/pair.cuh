@@ -135,3 +135,10 @@ INLINE float power_of_two(float exponent) {
 }
 
 constexpr float kLog2E = 1.4426950409f;
+
+// __byte_perm without its mask: a nibble of 8 or more fills a byte with the top bit of the byte that it picks.
+INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+    uint32_t bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+    return bytes;
+}

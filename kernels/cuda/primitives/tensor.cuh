@@ -86,6 +86,13 @@ INLINE void warpgroup_mma(float (&sums)[16][4], const Fragment& a, uint64_t b) {
 #undef SUMS_32
 #undef OPERANDS
 
+// Shows this thread's writes to shared memory to the instructions above. A barrier must follow.
+INLINE void warpgroup_publish() {
+#ifndef NOFENCE
+asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 INLINE void warpgroup_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void warpgroup_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

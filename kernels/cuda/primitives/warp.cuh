@@ -3,14 +3,16 @@
 
 #include "kernel.cuh"
 
+constexpr uint32_t kAllLanes = 0xffffffff;
+
 INLINE int lane_index() { return threadIdx.x % 32; }
-INLINE int warp_index() { return threadIdx.x / 32; }
+
+// The shuffle shows the compiler that all lanes agree, which moves address arithmetic off the vector units.
+INLINE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 
 // Tensor cores see a warp as eight quads of four lanes. A quad holds the rows `quad` and `quad + 8` of a fragment.
 INLINE int quad_index() { return threadIdx.x % 32 / 4; }
 INLINE int lane_in_quad() { return threadIdx.x % 4; }
-
-constexpr uint32_t kAllLanes = 0xffffffff;
 
 // Over each aligned run of `Lanes` lanes, all of which get the result.
 template <int Lanes>
@@ -30,7 +32,7 @@ template <int Threads>
 INLINE float sum_block(float value) {
     __shared__ float sums[Threads / 32];
     value = sum_lanes<32>(value);
-    if (lane_index() == 0) sums[warp_index()] = value;
+    if (lane_index() == 0) sums[threadIdx.x / 32] = value;
     __syncthreads();
     return sum_lanes<Threads / 32>(sums[lane_index() % (Threads / 32)]);
 }

@@ -28,7 +28,8 @@ struct Embed : Shape {
         const Token token = a.tokens[blockIdx.x];
         if (blockIdx.y == 0 && threadIdx.x == 0) a.places[blockIdx.x] = token.place;
 
-        const auto slice = a.tiles[static_cast<size_t>(token.id / kTileRows) * gridDim.y + blockIdx.y].load(warp_index());
+        const Format& tile = a.tiles[static_cast<size_t>(token.id / kTileRows) * gridDim.y + blockIdx.y];
+        const auto slice = Format::load(tile, tile.parts[warp_index()]);
         float* const out =
             a.residual + (static_cast<size_t>(blockIdx.x) * gridDim.y + blockIdx.y) * kTileColumns + warp_index() * kSliceColumns;
         UNROLL for (int pair = 0; pair < 4 * kSteps; ++pair) {

@@ -6,14 +6,17 @@
 #include "weights/matvec.cuh"
 #include "weights/pack.cuh"
 
-// Matmul's parameters are its warps, each warp's tiles of rows, and its tokens.
-#if HAS_TENSOR_CORES
-#define MATMUL_KERNELS(Format)                             \
-    KERNEL(matmul_##Format##_16, Matmul<Format, 4, 1, 16>) \
-    KERNEL(matmul_##Format##_64, Matmul<Format, 4, 2, 64>) \
-    KERNEL(matmul_##Format##_128, Matmul<Format, 8, 2, 128>)
+#define MATMUL_KERNEL(Format, Tokens, Warps, RowTiles, BlocksPerSm) \
+    KERNEL(matmul_##Format##_##Tokens, Matmul<Format, Warps, RowTiles, Tokens, BlocksPerSm>)
+
+#if HAS_WARPGROUPS
+#define MATMUL_KERNELS(Format) \
+    MATMUL_KERNEL(Format, 16, 4, 1, 5) MATMUL_KERNEL(Format, 64, 8, 1, 2) MATMUL_KERNEL(Format, 128, 8, 2, 1)
+#elif HAS_TENSOR_CORES
+#define MATMUL_KERNELS(Format) \
+    MATMUL_KERNEL(Format, 16, 4, 1, 4) MATMUL_KERNEL(Format, 64, 4, 2, 2) MATMUL_KERNEL(Format, 128, 8, 2, 1)
 #else
-#define MATMUL_KERNELS(Format) KERNEL(matmul_##Format##_16, Matmul<Format, 4, 2, 16>)
+#define MATMUL_KERNELS(Format) MATMUL_KERNEL(Format, 16, 4, 2, 3)
 #endif
 
 #define FORMAT_KERNELS(Format)              \

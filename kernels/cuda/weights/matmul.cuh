@@ -1,22 +1,26 @@
 // A matrix times many tokens. Grid: blocks of tokens × blocks of rows × splits of the columns.
 //
-// Each warp has rows of its own, which it loads into registers and decodes there. Only the activations pass through
-// shared memory. Each split stores its own sums, which whoever reads them adds up.
+// Each warp has rows of its own, which it decodes in registers, and all share the activations. Each split stores its own sums, which whoever reads them adds up.
 #pragma once
 
 #include "activations.cuh"
 #include "primitives/overlap.cuh"
+#include "weights/feed.cuh"
 #include "weights/product.cuh"
 
-template <class Format, int Warps, int RowTiles, int Tokens>
+template <class Format, int Warps, int RowTiles, int Tokens, int BlocksPerSm>
 struct Matmul : Shape {
     using Sums = Product<RowTiles, Tokens>;
+    using Rows = Feed<Format, RowTiles>;
     using Stage = typename Sums::Stage;
     static constexpr int kThreads = 32 * Warps, kRows = Warps * RowTiles * kTileRows, kTokens = Tokens;
-    static constexpr int kBlocksPerSm = Tokens == 128 ? 8 / Warps : RowTiles == 2 ? 3 : 5;
-    static constexpr int kAhead = HAS_WARPGROUPS ? 2 : HAS_ASYNC_COPY ? 3 : 1, kStages = kAhead + Sums::kStagesInUse;
-    static constexpr int kAlignment = 1024, kSharedBytes = kStages * sizeof(Stage) + kAlignment;
-    static constexpr int kChunks = Tokens * 8 / kThreads, kTilesAhead = 2;
+    static constexpr int kBlocksPerSm = BlocksPerSm, kChunks = Tokens * 8 / kThreads;
+
+    // As many stages as fit, since few tokens need many bytes of weights in flight.
+    static constexpr int kAlignment = 1024, kStageBytes = sizeof(Stage) + Warps * Rows::kStageBytes;
+    static constexpr int kFitting = (SHARED_LIMIT / BlocksPerSm - kAlignment - 2048) / kStageBytes;
+    static constexpr int kAhead = HAS_ASYNC_COPY ? larger(1, smaller(kFitting - Sums::kStagesInUse, Tokens < 128 ? 6 : 2)) : 1;
+    static constexpr int kStages = kAhead + Sums::kStagesInUse, kSharedBytes = kStages * kStageBytes + kAlignment;
 
     struct Arguments {
         const Format* tiles;
@@ -47,19 +51,10 @@ struct Matmul : Shape {
         if (expert < 0) return a.turn.end();
 
         // Rows past the matrix's end repeat its last, and are not stored.
-        const Format* rows[RowTiles];
-        typename Format::Slice next[RowTiles];
-        const auto ask_for = [&](int tile) {
-            if (tile * kSlices < end) UNROLL for (const Format* row : rows) prefetch(row + tile, sizeof(Format));
-        };
-        const auto load = [&](uint32_t slice) {
-            UNROLL for (int i = 0; i < RowTiles; ++i) next[i] = rows[i][slice / kSlices].load(slice % kSlices);
-        };
-        UNROLL for (int i = 0; i < RowTiles; ++i) {
-            rows[i] = a.tiles + (expert * a.row_tiles + min(first_tile + i, a.row_tiles - 1)) * a.column_tiles;
-        }
-        NO_UNROLL for (int i = 0; i <= kTilesAhead; ++i) ask_for(first / kSlices + i);
-        load(first);
+        Rows rows(stages + kStages, warp_index() * kStages, [&](int i) {
+            return a.tiles + (expert * a.row_tiles + min(first_tile + i, a.row_tiles - 1)) * a.column_tiles;
+        });
+        rows.ask_for(first, min(end, first + 2 * kSlices));
         a.turn.begin();
         release_successor();
 
@@ -80,13 +75,13 @@ struct Matmul : Shape {
             end - first,
             [&](uint32_t i, int chunk) { return reinterpret_cast<const uint4*>(a.input) + (sources[chunk] + 8 * i); },
             [&](uint32_t i, int chunk) { return Sums::destination(stages[i % kStages], token_of(chunk), threadIdx.x % 8); },
-            [&](uint32_t i) {
+            [&](uint32_t i) { rows.fetch(first + i, i % kStages); },
+            [&](uint32_t i, auto go_on) {
+                Sums::await_stage();
                 typename Format::Slice slices[RowTiles];
-                UNROLL for (int tile = 0; tile < RowTiles; ++tile) slices[tile] = next[tile];
-                const uint32_t following = min(first + i + 1, end - 1);
-                load(following);
-                if (following % kSlices == 0) ask_for(following / kSlices + kTilesAhead);
+                UNROLL for (int tile = 0; tile < RowTiles; ++tile) slices[tile] = rows.take(tile, i % kStages);
                 UNROLL for (int step = 0; step < kSteps; ++step) {
+                    if (step == Sums::kIdleStep) go_on();
                     Fragment weights[RowTiles];
                     UNROLL for (int tile = 0; tile < RowTiles; ++tile) weights[tile] = decode_step<Format>(slices[tile], step);
                     product.add(weights, stages[i % kStages], step);

@@ -8,7 +8,7 @@
 #include "activations.cuh"
 #include "primitives/overlap.cuh"
 #include "routing.cuh"
-#include "weights/tile.cuh"
+#include "weights/dot.cuh"
 
 // Divides numbers below 1024 by one of them.
 struct SmallDivisor {
@@ -24,7 +24,8 @@ struct Matvec : Shape {
     // Two blocks fit an SM, so that the next kernel can fetch weights while this one runs.
     static constexpr int kThreads = 512, kBlocksPerSm = HAS_TENSOR_CORES ? 2 : 1, kWarps = kThreads / 32;
     static constexpr int kSharedBytes = smaller(SHARED_LIMIT, 96 << 10) - (9 << 10);
-    static constexpr int kItemsPerTile = sizeof(Format) > 5000 ? 2 : 1, kItemSlices = kSlices / kItemsPerTile;
+    static constexpr int kItemsPerTile = sizeof(Format) > 5000 ? 2 : 1, kItemColumns = kTileColumns / kItemsPerTile;
+    using Item = DotItem<Format, kSlices / kItemsPerTile>;
     static constexpr int kTokens = kItemsPerTile;  // For the host.
 
     enum Ending : int {
@@ -56,7 +57,10 @@ struct Matvec : Shape {
         const SmallDivisor per_row(a.column_tiles * kItemsPerTile), per_part(tile_count * per_row.divisor);
         const int items = a.parts * per_part.divisor, columns = a.column_tiles * kTileColumns;
         Half* const input = dynamic_shared<Half>();
-        float2* const sums = reinterpret_cast<float2*>(input + a.parts * columns);
+        float* const input_sums = reinterpret_cast<float*>(input + a.parts * columns);
+        float2* const sums = reinterpret_cast<float2*>(input_sums + a.parts * columns / 16);
+        __shared__ uint4 zeros;
+        if (threadIdx.x == 0) zeros = {};
 
         load_tables<Format>();
         // A normed input comes straight after the router. Any other leaves a kernel between, so the scores are there.
@@ -71,11 +75,8 @@ struct Matvec : Shape {
         const auto ask_for = [&](int item) {
             if (item < items && item % kItemsPerTile == 0) prefetch(tile_of(item), sizeof(Format));
         };
-        typename Format::Slice slices[kItemSlices];
-        const auto load = [&](int item) {
-            const Format* const tile = tile_of(item);
-            UNROLL for (int i = 0; i < kItemSlices; ++i) slices[i] = tile->load(item % kItemsPerTile * kItemSlices + i);
-        };
+        Item weights;
+        const auto load = [&](int item) { weights.load(*tile_of(item), item % kItemsPerTile); };
 
         int item = warp_index();
         load(min(item, items - 1));
@@ -86,12 +87,13 @@ struct Matvec : Shape {
         if (a.norm.weight) normalize_input(a, input, reinterpret_cast<float4*>(sums));
         else copy_input(a, input);
         __syncthreads();
+        Item::template sum_input<kThreads>(input, a.parts * columns, input_sums);
 
         while (item < items) {
             if (items - item <= a.lead * kWarps) release_successor();
             if (item + a.ahead * kWarps >= (a.burst + 1) * kWarps && a.ahead) ask_for(item + a.ahead * kWarps);
-            const int column = per_part.quotient(item) * columns + per_row.remainder(item) * kItemSlices * kSliceColumns;
-            const float2 rows = multiply(slices, input + column);
+            const int column = per_part.quotient(item) * columns + per_row.remainder(item) * kItemColumns;
+            const float2 rows = weights.dot(input + column, input_sums + column / 16, &zeros);
             if (lane_in_quad() == 0) sums[8 * item + quad_index()] = rows;
             item += kWarps;
             if (item < items) load(item);
@@ -130,28 +132,6 @@ struct Matvec : Shape {
     static INLINE void copy_input(const Arguments& a, Half* input) {
         copy_to_shared<kThreads>(reinterpret_cast<uint4*>(input), static_cast<const uint4*>(a.input),
                                  a.parts * a.column_tiles * kTileColumns / 8);
-    }
-
-    // The sums of a quad's two rows over one item.
-    static INLINE float2 multiply(const typename Format::Slice (&slices)[kItemSlices], const Half* input) {
-#if HAS_TENSOR_CORES
-        // All eight columns of the product are the same token.
-        float sums[4] = {};
-        UNROLL for (int step = 0; step < kItemSlices * kSteps; step += 2) {
-            const uint4 b = load_matrices(input + 16 * step + lane_index() / 8 * 8);
-            mma(sums, decode_step<Format>(slices[step / kSteps], step % kSteps), b.x, b.y);
-            mma(sums, decode_step<Format>(slices[step / kSteps], step % kSteps + 1), b.z, b.w);
-        }
-        return {sums[0], sums[2]};
-#else
-        float sums[2] = {};
-        UNROLL for (int pair = 0; pair < kItemSlices * 16; ++pair) {
-            const float2 x = widen(reinterpret_cast<const uint32_t*>(input)[pair / 2 * 4 + lane_in_quad()]);
-            const Pair weights = Format::decode(slices[pair / 16], pair % 16);
-            sums[pair % 2] = fmaf(weights.y, x.y, fmaf(weights.x, x.x, sums[pair % 2]));
-        }
-        return {sum_lanes<4>(sums[0]), sum_lanes<4>(sums[1])};
-#endif
     }
 
     static INLINE void finish(const Arguments& a, int tile, float upper, float lower) {

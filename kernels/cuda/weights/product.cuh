@@ -18,6 +18,12 @@ struct Product {
 
 #if HAS_WARPGROUPS
     static constexpr int kStagesInUse = 2;  // The last step of one still runs when the next begins.
+    static constexpr int kIdleStep = 2;     // Before this step, enough is running to cover other work.
+
+    static INLINE void await_stage() {
+        warpgroup_publish();
+        __syncthreads();
+    }
 
     INLINE void add(Fragment (&weights)[RowTiles], Stage& stage, int step) {
         UNROLL for (Fragment& fragment : weights) UNROLL for (Pair& pair : fragment.pairs) pin(pair.bits);
@@ -34,7 +40,9 @@ struct Product {
         UNROLL for (auto& tile : sums) UNROLL for (auto& four : tile) UNROLL for (float& sum : four) pin(sum);
     }
 #else
-    static constexpr int kStagesInUse = 1;
+    static constexpr int kStagesInUse = 1, kIdleStep = 0;
+
+    static INLINE void await_stage() { __syncthreads(); }
 
     INLINE void add(Fragment (&weights)[RowTiles], Stage& stage, int step) {
         const int lane = lane_index();
@@ -58,9 +66,11 @@ struct Product {
 template <int RowTiles, int Tokens>
 struct Product {
     using Stage = float4[Tokens][kSteps][4];
-    static constexpr int kStagesInUse = 1;
+    static constexpr int kStagesInUse = 1, kIdleStep = 0;
     float partial[RowTiles][2][Tokens] = {};
     float sums[RowTiles][Tokens / 8][4];
+
+    static INLINE void await_stage() { __syncthreads(); }
 
     static INLINE float2* destination(Stage& stage, int token, int chunk) {
         return reinterpret_cast<float2*>(stage[token][chunk / 2]) + chunk % 2;

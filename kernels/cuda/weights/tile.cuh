@@ -4,11 +4,8 @@
 // slices of 64 columns, and a slice four steps of 16: one Fragment each. Within a slice, a lane's 16 pairs lie
 // together, so that it gets them with aligned loads and no shuffles.
 //
-// A format is the struct of its tile, with:
-//   kBlockValues, kBlockBytes   its block in the file
-//   pack(source)                writes this thread's part of the tile
-//   Slice, load(slice)          a lane's part of a slice, in registers
-//   decode(slice, pair)         pair `pair % 4` of step `pair / 4`
+// A format is the struct of its tile: a `Head` that all slices share, then a `Part` for each. Most derive from
+// Quantized (quantized.cuh), which lists what else kernels expect of one.
 #pragma once
 
 #include "primitives/tensor.cuh"
@@ -68,11 +65,11 @@ INLINE uint32_t field(const uint8_t* bytes, int i) {
     return bytes[i / (Run * kPerByte) * Run + i % Run] >> (i / Run % kPerByte * Bits) & ((1 << Bits) - 1);
 }
 
-// `Bits` bits of each value of a tile. The members of a pair have the same place in the two halves of a word.
+// `Bits` bits of each value of a slice. The members of a pair have the same place in the two halves of a word.
 template <int Bits>
 struct alignas(16) Plane {
     static constexpr int kVector = smaller(Bits, 4), kPairsPerWord = 16 / Bits;
-    uint32_t words[kSlices][Bits / kVector][32][kVector];
+    uint32_t words[Bits / kVector][32][kVector];
 
     // Neighbouring pairs lie four bits apart, so that one shift serves both.
     static INLINE int position(int pair) {
@@ -91,18 +88,18 @@ struct alignas(16) Plane {
         }
     };
 
-    INLINE Slice load(int slice) const {
+    INLINE Slice load() const {
         Slice out;
         UNROLL for (int i = 0; i < Bits; i += kVector) {
-            const uint32_t* const from = words[slice][i / kVector][lane_index()];
+            const uint32_t* const from = words[i / kVector][lane_index()];
             if constexpr (kVector == 4) {
-                const uint4 four = load_streaming(reinterpret_cast<const uint4*>(from));
+                const uint4 four = *reinterpret_cast<const uint4*>(from);
                 out.words[i] = four.x, out.words[i + 1] = four.y, out.words[i + 2] = four.z, out.words[i + 3] = four.w;
             } else if constexpr (kVector == 2) {
-                const uint2 two = __ldg(reinterpret_cast<const uint2*>(from));
+                const uint2 two = *reinterpret_cast<const uint2*>(from);
                 out.words[0] = two.x, out.words[1] = two.y;
             } else {
-                out.words[0] = __ldg(from);
+                out.words[0] = *from;
             }
         }
         return out;
@@ -110,19 +107,19 @@ struct alignas(16) Plane {
 
     // Stores the low bits of each `code(pair, member)`.
     template <class Code>
-    INLINE void pack(int slice, Code code) {
+    INLINE void pack(Code code) {
         NO_UNROLL for (int i = 0; i < Bits; ++i) {
             uint32_t word = 0;
             NO_UNROLL for (int value = 0; value < 2 * kPairsPerWord; ++value) {
                 const int pair = i * kPairsPerWord + value / 2, member = value % 2;
                 word |= (code(pair, member) & ((1 << Bits) - 1)) << (position(pair) + 16 * member);
             }
-            words[slice][i / kVector][lane_index()][i % kVector] = word;
+            words[i / kVector][lane_index()][i % kVector] = word;
         }
     }
 };
 
-// Byte `first` and byte `second` of a word, less `zero`.
-INLINE Pair byte_pair(uint32_t word, int first, int second, int zero) {
-    return Pair::integers(__byte_perm(word, Pair::carrier(0), 0x5050 | second << 8 | first), 0, zero);
+// Two bytes of a word, each under the high byte of a half of `carrier`.
+INLINE uint32_t spread_bytes(uint32_t word, int first, int second, uint32_t carrier) {
+    return __byte_perm(word, carrier, 0x5050 | second << 8 | first);
 }

@@ -62,7 +62,8 @@ struct Budget {
 
 impl Budget {
     fn new(kernel: &Kernel, weights: &Weights, normed: bool, parts: usize) -> Self {
-        let input_bytes = 2 * parts * weights.stride();
+        // Halves, and a float for the sum of each 16.
+        let input_bytes = parts * weights.stride() * 9 / 4;
         let stash_bytes = if normed { 4 * weights.stride() } else { 0 };
         let items_per_row = parts * weights.column_tiles() * kernel.shape.tokens as usize;
         let room = (kernel.shape.shared_bytes as usize).saturating_sub(input_bytes);

@@ -1,0 +1,80 @@
+// `Slices` slices of a tile in a warp's registers, and their product with one token.
+#pragma once
+
+#include "activations.cuh"
+#include "weights/tile.cuh"
+
+#if HAS_TENSOR_CORES
+
+// Decoding every weight would be slower than memory. So tensor cores take the bare codes, and the eight columns of
+// their product keep each 32 values of the token apart: lane `t` of a quad gets the sums of slice `t`, and scales those.
+template <class Format, int Slices>
+struct DotItem {
+    typename Format::Codes::Slice codes[Slices];
+    typename Format::Scales::Slice scales;
+
+    INLINE void load(const Format& tile, int item) {
+        UNROLL for (int i = 0; i < Slices; ++i) codes[i] = tile.parts[item * Slices + i].codes.load();
+        scales = Format::Scales::load(tile, tile.parts[lane_in_quad()]);
+    }
+
+    // The block sums each 16 values of the token, since codes have a zero point, and then waits for all.
+    template <int Threads>
+    static INLINE void sum_input(const Half* input, int count, float* sums) {
+        NO_UNROLL for (int i = threadIdx.x; i < count / 16; i += Threads) {
+            float sum = 0.0f;
+            UNROLL for (int half = 0; half < 2; ++half) {
+                const uint4 eight = reinterpret_cast<const uint4*>(input)[2 * i + (half ^ i / 4 % 2)];
+                const uint32_t pairs[4] = {eight.x, eight.y, eight.z, eight.w};
+                UNROLL for (uint32_t pair : pairs) sum += widen(pair).x + widen(pair).y;
+            }
+            sums[i] = sum;
+        }
+        __syncthreads();
+    }
+
+    // For a quad's two rows. `zeros` is in shared memory.
+    INLINE float2 dot(const Half* input, const float* input_sums, const uint4* zeros) const {
+        const int column = lane_index() % 8;
+        const void* const own = input + 32 * column + lane_index() / 8 * 8;
+        float sums[2][4] = {};  // Of even and of odd steps.
+        UNROLL for (int group = 0; group < 2 * Slices; ++group) {
+            const uint4 b = load_matrices(column == group ? own : zeros);
+            UNROLL for (int odd = 0; odd < 2; ++odd) {
+                Fragment bare;
+                UNROLL for (int i = 0; i < 4; ++i) bare.pairs[i] = Format::bare(codes[group / 2], group % 2 * 8 + odd * 4 + i);
+                mma(sums[odd], bare, odd ? b.z : b.x, odd ? b.w : b.y);
+            }
+        }
+        float2 by_step[kSteps];
+        UNROLL for (int step = 0; step < kSteps; ++step) by_step[step] = {sums[step % 2][step / 2], sums[step % 2][2 + step / 2]};
+        const float2 rows = Format::weigh(scales, by_step, input_sums + kSteps * lane_in_quad());
+        return {sum_lanes<4>(rows.x), sum_lanes<4>(rows.y)};
+    }
+};
+
+#else
+
+template <class Format, int Slices>
+struct DotItem {
+    typename Format::Slice slices[Slices];
+
+    INLINE void load(const Format& tile, int item) {
+        UNROLL for (int i = 0; i < Slices; ++i) slices[i] = Format::load(tile, tile.parts[item * Slices + i]);
+    }
+
+    template <int Threads>
+    static INLINE void sum_input(const Half*, int, float*) {}
+
+    INLINE float2 dot(const Half* input, const float*, const uint4*) const {
+        float sums[2] = {};
+        UNROLL for (int pair = 0; pair < Slices * 16; ++pair) {
+            const float2 x = widen(reinterpret_cast<const uint32_t*>(input)[pair / 2 * 4 + lane_in_quad()]);
+            const Pair weights = Format::decode(slices[pair / 16], pair % 16);
+            sums[pair % 2] = fmaf(weights.y, x.y, fmaf(weights.x, x.x, sums[pair % 2]));
+        }
+        return {sum_lanes<4>(sums[0]), sum_lanes<4>(sums[1])};
+    }
+};
+
+#endif

@@ -1,0 +1,68 @@
+// A format made of small integer codes (codes.cuh) and their scales (scales.cuh). One that derives from this adds its
+// block in the file: `kBlockValues`, `kBlockBytes`, and whatever its codes and scales ask of it to pack themselves.
+#pragma once
+
+#include "weights/codes.cuh"
+#include "weights/scales.cuh"
+
+template <class CodesOfSlice, class ScalesOfSlice>
+struct Quantized : ScalesOfSlice::Head {
+    using Codes = CodesOfSlice;
+    using Scales = ScalesOfSlice;
+    using Head = typename Scales::Head;
+
+    struct Part {
+        Codes codes;
+        Scales scales;
+    };
+    Part parts[kSlices];
+
+    // A lane's share of a slice, in registers.
+    struct Slice {
+        typename Codes::Slice codes;
+        typename Scales::Slice scales;
+    };
+    static INLINE Slice load(const Head& head, const Part& part) { return {part.codes.load(), Scales::load(head, part)}; }
+
+    // The weights of pair `pair % 4` of step `pair / 4`.
+    static INLINE Pair decode(const Slice& slice, int pair) {
+        const int at = Codes::first_bit(pair % 2), step = pair / 4;
+        const Pair codes = Pair::integers(slice.codes.bits(pair, Pair::carrier(at)), at, Codes::kZero);
+        const Pair values = codes.flipped(slice.codes.signs(pair)), factor = slice.scales.factor(step).both(pair % 2);
+        if constexpr (Scales::kHasTerm) return values.times_plus(factor, slice.scales.term(step).both(pair % 2));
+        else return values * factor;
+    }
+
+    // Its codes alone, as subnormal halves.
+    static INLINE Pair bare(const typename Codes::Slice& codes, int pair) {
+        return Pair::from_halves(codes.bits(pair, 0)).flipped(codes.signs(pair));
+    }
+
+    // A slice's product with a token for both rows, from each step's products of bare codes and sum of the token.
+    static INLINE float2 weigh(const typename Scales::Slice& scales, const float2 (&products)[kSteps], const float* sums) {
+        constexpr int kTogether = Scales::kGroup / 16;
+        const float4 four = *reinterpret_cast<const float4*>(sums);
+        const float step_sums[kSteps] = {four.x, four.y, four.z, four.w};
+        float2 rows = {};
+        UNROLL for (int step = 0; step < kSteps; step += kTogether) {
+            float2 product = products[step];
+            float sum = step_sums[step];
+            if (kTogether == 2) product.x += products[step + 1].x, product.y += products[step + 1].y, sum += step_sums[step + 1];
+            const float2 factor = scales.factor(step).floats();
+            rows.x += factor.x * (product.x * (1 << (24 - Codes::first_bit(0))) - Codes::kZero * sum);
+            rows.y += factor.y * (product.y * (1 << (24 - Codes::first_bit(1))) - Codes::kZero * sum);
+            if constexpr (Scales::kHasTerm) {
+                const float2 term = scales.term(step).floats();
+                rows.x += term.x * sum, rows.y += term.y * sum;
+            }
+        }
+        return rows;
+    }
+
+    // Writes this thread's share of the tile.
+    template <class Format>
+    INLINE void pack(const Source<Format>& source) {
+        parts[source.slice()].codes.pack(source);
+        parts[source.slice()].scales.pack(source, *this);
+    }
+};
