@@ -1,6 +1,7 @@
 //! What the loader tells the user, and its advice for each thing that goes wrong.
 
 use std::fmt;
+use std::path::Path;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -60,6 +61,12 @@ impl Problem {
         Self::new(format!("{subject}: {failure}"), fix(failure, settings))
     }
 
+    /// Machines without a card see this at every start, so it is short.
+    pub(crate) fn no_driver(library: &Path) -> Self {
+        let fix = "if there is a card, install its driver (Docker: --gpus all)";
+        Self::new(format!("no NVIDIA driver ({}) was found", library.display()), fix)
+    }
+
     pub(crate) fn old_driver(card: &str, driver: Version, needed: Version) -> Self {
         let release = match needed.0 {
             12 => " (release 525 or later)",
@@ -114,12 +121,7 @@ const RELOAD_UVM: &str = "reload the unified-memory module (`sudo rmmod nvidia_u
 fn fix(failure: &Failure, settings: &Settings) -> String {
     match failure {
         Failure::Driver { code, .. } => driver_fix(*code, settings),
-        Failure::NoDriver(_) if settings.driver.is_some() => {
-            "install the NVIDIA driver, and unset KILN_DRIVER or point it at the driver's library".into()
-        }
-        Failure::NoDriver(_) => "if this machine has an NVIDIA card, install its driver (in a container, pass \
-                                 `--gpus all`)"
-            .into(),
+        Failure::NoDriver(_) => "remove that file, or reinstall the NVIDIA driver".into(),
         Failure::Hung(_) => {
             let longer = 4 * settings.timeout.as_secs().max(1);
             format!("set KILN_TIMEOUT={longer} to wait longer, or check the machine with `nvidia-smi` and reboot")

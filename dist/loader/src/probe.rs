@@ -90,49 +90,44 @@ impl Probe {
             (self.notify)(Notice::GpusHidden);
             return Ok(found);
         }
-        let mut tried: Vec<OsString> = Vec::new();
-        let mut unloadable = None;
-        for library in self.settings.driver.clone().map_or_else(os::driver_libraries, |library| vec![library]) {
-            if library.is_absolute() && library.canonicalize().is_ok_and(|file| tried.contains(&file.into())) {
+        let libraries = self.settings.driver.clone().map_or_else(os::driver_libraries, |library| vec![library]);
+        let mut tried: Vec<PathBuf> = Vec::new();
+        for library in &libraries {
+            // A bare name is not a file: it stands for the system's search.
+            let file = library.is_absolute().then(|| library.canonicalize().ok()).flatten();
+            if file.as_ref().is_some_and(|file| tried.contains(file)) {
                 continue;
             }
             let mut link = Link::spawn(&self.settings)?;
             let wait = self.wait("the NVIDIA driver to start".into(), &NEVER);
-            let (file, failure) = match load_driver(&mut link, library.clone().into(), &wait) {
+            let (file, failure) = match load_driver(&mut link, library.into(), &wait) {
+                // Nothing is there, or the search met a file that is tried under its own name next.
+                Err(Failure::NoDriver(_)) if file.is_none() => continue,
+                Err(failure) => (file.unwrap_or_else(|| library.clone()), failure),
                 Ok(driver) => match start_driver(&mut link, &wait) {
                     Ok(cards) => {
                         let mut link = Some(link);
-                        found.gpus = (0..cards).map(|at| Device::gpu(driver.clone(), at, link.take())).collect();
-                        found.driver = Some(driver);
-                        return Ok(found);
+                        let gpus = (0..cards).map(|at| Device::gpu(driver.clone(), at, link.take())).collect();
+                        return Ok(Discovery { driver: Some(driver), gpus, ..found });
                     }
                     Err(failure) => {
                         found.driver.get_or_insert(driver.clone());
-                        (driver.file, failure)
+                        (driver.file.into(), failure)
                     }
                 },
-                // The system's search came up empty, or met a file that is tried under its own name next.
-                Err(failure @ Failure::NoDriver(_)) if !library.is_absolute() || !library.exists() => {
-                    unloadable = Some(failure);
-                    continue;
-                }
-                Err(failure) => (library.canonicalize().unwrap_or(library).into(), failure),
             };
-            self.report(&mut found.problems, &format!("the NVIDIA driver {} is not used", file.display()), &failure);
+            let subject = format!("the NVIDIA driver {} is not used", file.display());
+            self.raise(&mut found.problems, Problem::of(&subject, &failure, &self.settings));
             // Another library would reach the same kernel module, and hang as well.
             if matches!(failure, Failure::Hung(_)) {
                 break;
             }
             tried.push(file);
         }
-        if let Some(failure) = unloadable.filter(|_| found.problems.is_empty()) {
-            self.report(&mut found.problems, "no NVIDIA driver was found", &failure);
+        if found.problems.is_empty() {
+            self.raise(&mut found.problems, Problem::no_driver(&libraries[0]));
         }
         Ok(found)
-    }
-
-    fn report(&self, problems: &mut Vec<Problem>, subject: &str, failure: &Failure) {
-        self.raise(problems, Problem::of(subject, failure, &self.settings));
     }
 
     /// Tells the user of a problem, and keeps it for the report.

@@ -51,7 +51,7 @@ impl Case {
 
     /// Runs the case in this process.
     pub fn run(&self, variant: Variant, gpu: Option<Gpu>, threads: u32) -> Result<(), Failure> {
-        let case = check::Case::new(self.recipe());
+        let case = check::Case::thorough(self.recipe());
         let model = case.recipe.generate();
         let options = kiln_abi::Options { threads, ..case.options(&model, gpu) };
         let fault = |text: String| Err(Failure::Fault(format!("the self-test ({self}) {text}")));
@@ -70,7 +70,7 @@ impl Case {
         // The fewest key heads whose queries fill whole blocks, as they do in real models.
         let kv_heads = [1, 2, 4].into_iter().find(|count| (count * self.group * self.head_size).is_multiple_of(256));
         let kv_heads = kv_heads.unwrap_or(1);
-        Recipe { heads: kv_heads * self.group, kv_heads, head_size: self.head_size, ..recipe }
+        Recipe { heads: kv_heads * self.group, kv_heads, head_size: self.head_size, vocabulary: 64, ..recipe }
     }
 }
 

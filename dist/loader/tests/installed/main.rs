@@ -1,0 +1,10 @@
+//! The loader as users meet it: in an installed `kiln`, on simulated machines.
+//!
+//! Run `cargo xtask dist`, then these with `--ignored`. They install from `target/dist`, unless `KILN` names an
+//! installed program.
+
+mod faults;
+mod libraries;
+mod machines;
+mod processes;
+mod world;
