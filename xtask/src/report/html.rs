@@ -136,7 +136,11 @@ fn cell<'a>(cases: impl Iterator<Item = &'a CaseSummary<'a>>) -> String {
         false => "failed",
     };
     let figure = |value: Option<f64>| value.map_or("none".into(), |value| format!("{value:.0e}"));
-    let error = if worst.passed { figure(worst.error) } else { format!("✗ {}", figure(worst.error)) };
+    let error = if worst.passed {
+        figure(worst.error)
+    } else {
+        format!("✗ {}", worst.error.map_or("no result".into(), |error| figure(Some(error))))
+    };
     format!("<td class={class} title=\"{}, tolerance {}\">{error}", text(worst.name), figure(worst.tolerance))
 }
 
@@ -169,6 +173,9 @@ mod tests {
         };
         let cases = [case("a", Some(1e-4)), case("b", Some(6e-3)), case("\"><script>", None)];
         assert_eq!(cell(cases[..2].iter()), "<td class=close title=\"b, tolerance 1e-2\">6e-3");
-        assert_eq!(cell(cases.iter()), "<td class=failed title=\"&quot;&gt;&lt;script&gt;, tolerance 1e-2\">✗ none");
+        assert_eq!(
+            cell(cases.iter()),
+            "<td class=failed title=\"&quot;&gt;&lt;script&gt;, tolerance 1e-2\">✗ no result"
+        );
     }
 }

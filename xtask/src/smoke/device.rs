@@ -135,14 +135,14 @@ impl Device {
 
         let mut answer: Answer = serde_json::from_slice(&read(&answer)?).unwrap_or_default();
         let complaints = String::from_utf8_lossy(&read(&complaints)?).trim().to_owned();
-        // A driver's error is only a code: the simulator tells the rest on stderr.
+        // A driver's error is only a code, and comes at some later call. The simulator tells the cause on stderr.
         let failure = answer.cases.iter_mut().rev().find_map(|case| case.failure.as_mut());
         if let Some(failure) = failure.filter(|failure| !failure.contains(&complaints)) {
-            *failure += &format!("\n{complaints}");
+            *failure = format!("{complaints}\n{failure}");
         }
         let ending = if is_late { format!("no end after {} s", DEADLINE.as_secs()) } else { status.to_string() };
         let is_explained = status.success() || answer.cases.iter().any(|case| !case.passed);
-        let crash = (!is_explained).then(|| format!("the suite stopped with {ending}\n{complaints}").trim().to_owned());
+        let crash = (!is_explained).then(|| format!("it stopped with {ending}\n{complaints}").trim().to_owned());
         let seconds = clock.elapsed().as_secs_f64();
         Ok(Run { evidence: self.evidence, device: self.name.clone(), seconds, crash, answer })
     }

@@ -105,16 +105,23 @@ impl Run {
 
     /// What went wrong first.
     pub fn failure(&self) -> Option<String> {
-        let what = match self.failed_case() {
-            Some(Case { name, failure: Some(failure), .. }) => format!("{name}: {failure}"),
-            Some(Case { name, error: Some(error), tolerance: Some(tolerance), .. }) => {
-                format!("{name}: the logits are wrong by {error:.1e}, where {tolerance:.0e} is allowed")
-            }
-            Some(Case { name, .. }) => format!("{name}: the logits are not finite, or not their own best"),
-            None if self.answer.cases.is_empty() => self.crash.clone().unwrap_or("the suite ran no case".into()),
-            None => self.crash.clone()?,
+        let (case, what) = match (self.failed_case(), &self.crash) {
+            (Some(case), _) => (case.name.as_str(), case.complaint()),
+            (None, Some(crash)) => ("the suite", crash.clone()),
+            (None, None) if self.answer.cases.is_empty() => ("the suite", "it ran no case".into()),
+            (None, None) => return None,
         };
-        Some(format!("{what} ({}, {})", self.evidence, self.device))
+        Some(format!("{case} ({}, {}): {what}", self.evidence, self.device))
+    }
+}
+
+impl Case {
+    fn complaint(&self) -> String {
+        match (&self.failure, self.error.zip(self.tolerance)) {
+            (Some(failure), _) => failure.clone(),
+            (None, Some((error, most))) => format!("the logits are wrong by {error:.1e}, where {most:.0e} is allowed"),
+            (None, None) => "the logits are not finite, or the top candidates are not the best of them".into(),
+        }
     }
 }
 
@@ -155,7 +162,10 @@ impl Evidence {
         } else if self.runs.is_empty() {
             Verdict::NotRun
         } else if built.variant.cuda().is_some() && !unlaunched.is_empty() {
-            Verdict::Failed(format!("no case launched {}: add one to ci/smoke, or remove the kernel", list(unlaunched)))
+            Verdict::Failed(format!(
+                "the coverage gate: no case launched {}: add one to ci/smoke, or remove the kernel",
+                list(unlaunched)
+            ))
         } else {
             Verdict::Passed
         }

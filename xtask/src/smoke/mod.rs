@@ -112,7 +112,10 @@ pub fn gate(smoked: &[Smoked], release: bool) -> Result<()> {
         let id = &variant.evidence.id;
         let demotions = variant.evidence.demotions.iter().map(|demotion| {
             let evidence::Demotion { module, from, to, cause, pin } = demotion;
-            format!("{id}: module {module} was demoted from cicc {from} to {to}, after {cause}\nPin it in variants.toml:\n\n{pin}")
+            format!(
+                "{id}: module {module} was demoted from cicc {from} to {to}, as it failed {cause}\n\
+                 Pin it in variants.toml:\n\n{pin}"
+            )
         });
         let mut doubts: Vec<_> = demotions.collect();
         match variant.verdict() {
