@@ -70,7 +70,7 @@ impl Case {
         // The fewest key heads whose queries fill whole blocks, as they do in real models.
         let kv_heads = [1, 2, 4].into_iter().find(|count| (count * self.group * self.head_size).is_multiple_of(256));
         let kv_heads = kv_heads.unwrap_or(1);
-        Recipe { heads: kv_heads * self.group, kv_heads, head_size: self.head_size, vocabulary: 64, ..recipe }
+        Recipe { heads: kv_heads * self.group, kv_heads, head_size: self.head_size, ..recipe }
     }
 }
 
