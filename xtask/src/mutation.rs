@@ -37,7 +37,7 @@ pub struct Mutation<'a> {
     /// The `.loc` directive before it, which names the source line.
     location: &'a str,
     span: Range<usize>,
-    replacement: String,
+    pub replacement: String,
 }
 
 /// Every mutation of every kernel in `ptx`.
@@ -72,33 +72,38 @@ fn variations(instruction: &str) -> impl Iterator<Item = String> {
     let swapped =
         SWAPS.iter().find_map(|(from, to)| Some(write(&format!("{to}{}", opcode.strip_prefix(from)?), &operands)));
     let unmasked = match (opcode.strip_prefix("and.b"), &operands[..]) {
-        (Some(bits), &[target, value, mask]) if changed(mask).is_some() => {
+        (Some(bits), &[target, value, mask]) if mask.parse::<i64>().is_ok() => {
             Some(write(&format!("mov.b{bits}"), &[target, value]))
         }
         _ => None,
     };
     let has_values =
         opcode.split('.').next().is_some_and(|name| WITH_VALUES.contains(&name)) && !opcode.ends_with("pred");
+    let is_mask = opcode.starts_with("and.") || opcode.starts_with("or.");
     let reconstant = (0..operands.len()).filter(|_| has_values).find_map(|index| {
-        let (constant, mut operands) = (changed(operands[index])?, operands.clone());
+        let (constant, mut operands) = (changed(operands[index], is_mask)?, operands.clone());
         operands[index] = &constant;
         Some(write(opcode, &operands))
     });
     [swapped, unmasked, reconstant].into_iter().flatten()
 }
 
-/// An integer one higher, or a float with the lowest bit of its exponent flipped (or 1 for 0).
-fn changed(constant: &str) -> Option<String> {
+/// A mask without its lowest bit, another integer one higher, or a float with the lowest bit of its exponent flipped (or 1 for 0).
+fn changed(constant: &str, is_mask: bool) -> Option<String> {
     match constant.strip_prefix("0f").map(|digits| u32::from_str_radix(digits, 16)) {
         Some(Ok(0)) => Some("0f3F800000".into()),
         Some(bits) => Some(format!("0f{:08X}", bits.ok()? ^ 1 << 23)),
-        None => Some(constant.parse::<i64>().ok()?.wrapping_add(1).to_string()),
+        None => {
+            let whole = constant.parse::<i64>().ok()?;
+            Some(if is_mask { whole & whole.wrapping_sub(1) } else { whole.wrapping_add(1) }.to_string())
+        }
     }
 }
 
 impl Mutation<'_> {
-    pub fn apply(&self, ptx: &str) -> String {
-        [&ptx[..self.span.start], &self.replacement, &ptx[self.span.end..]].concat()
+    /// `ptx` with `instruction` in the place of the one that this mutates.
+    pub fn put(&self, instruction: &str, ptx: &str) -> String {
+        [&ptx[..self.span.start], instruction, &ptx[self.span.end..]].concat()
     }
 
     pub fn describe(&self, ptx: &str) -> String {
@@ -106,6 +111,7 @@ impl Mutation<'_> {
         let (file, line) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
         let is_file = |directive: &&str| directive.split_whitespace().take(2).eq([".file", file]);
         let file = ptx.lines().rfind(is_file).and_then(|directive| directive.split('"').nth(1)).unwrap_or("?");
+        let file = file.rsplit('/').next().unwrap_or(file);
         let original = Vec::from_iter(ptx[self.span.clone()].split_whitespace()).join(" ");
         let ptx_line = ptx[..self.span.start].lines().count();
         format!("{file}:{line} (PTX line {ptx_line}): `{original}` as `{}`", self.replacement)
@@ -121,8 +127,8 @@ mod tests {
         let ptx = ".func f()\n\tadd.s32 %r1, %r1, 1;\n.visible .entry k(\n\t.loc 1 7 0\n\tand.b32 \t%r1, %r2, 255;\n\tret;\n.file 1 \"k.cu\"";
         let all = mutations(ptx);
         let replacements: Vec<_> = all.iter().map(|mutation| mutation.replacement.as_str()).collect();
-        assert_eq!(replacements, ["or.b32 %r1, %r2, 255", "mov.b32 %r1, %r2", "and.b32 %r1, %r2, 256"]);
-        assert_eq!(all[1].apply(ptx), ptx.replace("and.b32 \t%r1, %r2, 255", "mov.b32 %r1, %r2"));
+        assert_eq!(replacements, ["or.b32 %r1, %r2, 255", "mov.b32 %r1, %r2", "and.b32 %r1, %r2, 254"]);
+        assert_eq!(all[1].put(&all[1].replacement, ptx), ptx.replace("and.b32 \t%r1, %r2, 255", "mov.b32 %r1, %r2"));
         assert_eq!(all[1].describe(ptx), "k.cu:7 (PTX line 5): `and.b32 %r1, %r2, 255` as `mov.b32 %r1, %r2`");
     }
 }

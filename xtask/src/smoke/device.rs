@@ -109,7 +109,7 @@ impl Device {
 
     /// The same simulated card, executing the PTX in `folder`.
     pub fn with_ptx(mut self, folder: &Path) -> Self {
-        self.environment.extend([("KILN_SIM_PTX", folder.into()), ("KILN_SIM_THREADS", "1".into())]);
+        self.environment.push(("KILN_SIM_PTX", folder.into()));
         self
     }
 

@@ -66,12 +66,8 @@ pub fn mutate(builder: Builder, options: &Options) -> Result<()> {
 /// The newest driver that the variant's toolkit knows, so that no path is closed to the engine.
 fn device(builder: Builder, built: &Built) -> Result<Device> {
     let cuda = built.variant.cuda().context("only CUDA variants are mutated")?;
-    Device::simulated(
-        builder.workshop,
-        cuda,
-        &format!("{}.{}", cuda.toolkit.version.major, cuda.toolkit.version.minor),
-        1,
-    )
+    let version = &cuda.toolkit.version;
+    Device::simulated(builder.workshop, cuda, &format!("{}.{}", version.major, version.minor), 1)
 }
 
 impl<'a> Subject<'a> {
@@ -85,30 +81,37 @@ impl<'a> Subject<'a> {
 }
 
 impl Mutant<'_> {
-    /// Runs the cases that launch its kernel, until one fails.
+    /// Prints it if it survives, and whether any case even reached its instruction.
     fn is_caught(&self, builder: Builder) -> Result<bool> {
+        let caught = self.fails_with(builder, &self.mutation.replacement)?;
+        if !caught {
+            let how = if self.fails_with(builder, "trap")? { "unnoticed" } else { "unreached" };
+            let (variant, place) = (self.subject.built.variant.id(), self.mutation.describe(self.ptx));
+            println!("{how}: {variant} {} at {place}", self.mutation.kernel);
+        }
+        Ok(caught)
+    }
+
+    /// Puts `instruction` in its place, and runs the cases that launch its kernel until one fails.
+    fn fails_with(&self, builder: Builder, instruction: &str) -> Result<bool> {
         let (cache, built) = (&builder.workshop.cache, self.subject.built);
         let folder = cache.scratch()?;
         for module in &built.modules {
             let name = folder.path().join(format!("{}.ptx", module.compiled.cubin.sha256));
             if module.name == self.module.name {
-                fs::write(name, self.mutation.apply(self.ptx))?;
+                fs::write(name, self.mutation.put(instruction, self.ptx))?;
             } else {
                 symlink(cache.path(&module.compiled.ptx), name)?;
             }
         }
         let (device, suite) = (device(builder, built)?.with_ptx(folder.path()), cargo::smoke_suite(builder.workshop)?);
-        let kernel = format!("{}/{}", self.module.name, self.mutation.kernel);
-        let description = || format!("{} {kernel} at {}", built.variant.id(), self.mutation.describe(self.ptx));
+        let (library, kernel) = (cache.path(&built.library), format!("{}/{}", self.module.name, self.mutation.kernel));
         for case in self.subject.cases.iter().filter(|case| case.launched.contains(&kernel)) {
-            if let Some(failure) =
-                device.run(&suite.path, &cache.path(&built.library), Some(&case.name), cache.scratch()?)?.failure()
-            {
-                ensure!(!failure.contains("cannot simulate"), "a mutant is no valid PTX: {}", description());
+            if let Some(failure) = device.run(&suite.path, &library, Some(&case.name), cache.scratch()?)?.failure() {
+                ensure!(!failure.contains("cannot simulate"), "a mutant is no valid PTX: {failure}");
                 return Ok(true);
             }
         }
-        println!("survived: {}", description());
         Ok(false)
     }
 }
