@@ -11,8 +11,12 @@ use kiln_model::seeded::Recipe;
 pub fn suite() -> Vec<(String, Case)> {
     let families = Family::ALL.iter().map(|&family| (format!("family/{family}"), family_case(family)));
     let formats = Format::ALL.iter().map(|&format| (format!("format/{format}"), format_case(format)));
+    let experts = Format::ALL
+        .iter()
+        .flat_map(|&format| experts_cases(format).map(|(name, case)| (format!("experts/{name}-{format}"), case)));
+    let depths = [64, 128, 256].map(|head_size| (format!("depth/{head_size}"), depth_case(head_size)));
     let shapes = shape_cases().into_iter().map(|(name, case)| (format!("shape/{name}"), case));
-    families.chain(formats).chain(shapes).collect()
+    families.chain(formats).chain(experts).chain(depths).chain(shapes).collect()
 }
 
 /// A model of few weights. Its width is no whole block, so it is for floats alone.
@@ -25,9 +29,27 @@ fn family_case(family: Family) -> Case {
     Case::new(Recipe { layers: 2, heads: 4, kv_heads: 2, ..slim(family) })
 }
 
+/// A matmul is unrolled over its tokens, so each size of block is run full and nearly empty, and every token's logits
+/// are compared. That many outputs at once need as many sequences. The family has biases.
 fn format_case(format: Format) -> Case {
-    let recipe = Recipe { heads: 2, kv_heads: 1, head_size: 128, vocabulary: 40, ..Recipe::new(Family::Llama, format) };
-    Case::thorough(recipe)
+    let recipe = Recipe { heads: 2, kv_heads: 1, vocabulary: 40, ..Recipe::new(Family::Qwen2, format) };
+    let batches = vec![vec![1; 128], vec![65], vec![64], vec![17], vec![16], vec![2], vec![1]];
+    Case { batches, outputs: 65, ..Case::new(Recipe { head_size: 128, ..recipe }) }
+}
+
+/// Every format's kernels have their own copy of the routing, and of the steps from one block of columns to the next.
+fn experts_cases(format: Format) -> [(&'static str, Case); 2] {
+    let recipe = Recipe { heads: 1, kv_heads: 1, vocabulary: 16, ..Recipe::new(Family::Qwen3Moe, format) };
+    [
+        ("wide", Case::feeding(Recipe { width: 512, experts: 3, experts_used: 3, ..recipe.clone() }, &[5, 1])),
+        ("many", Case::feeding(Recipe { inner: 8, experts: 27, experts_used: 5, ..recipe }, &[1; 10])),
+    ]
+}
+
+/// Decoding after a prompt so long that the cache is split among blocks.
+fn depth_case(head_size: usize) -> Case {
+    let recipe = Recipe { head_size, heads: 4, kv_heads: 2, ..slim(Family::Qwen3) };
+    Case { outputs: 32, ..Case::feeding(recipe, &[40, 360, 1, 1]) }
 }
 
 fn shape_cases() -> Vec<(&'static str, Case)> {
@@ -60,6 +82,7 @@ fn shape_cases() -> Vec<(&'static str, Case)> {
             ),
         ),
         ("ragged-heads", with_prompts(Recipe { width: 37, heads: 3, head_size: 22, ..slim(Family::Qwen3) }, &[19])),
+        ("wide-rows", with_prompts(Recipe { width: 6200, inner: 8, head_size: 16, ..llama.clone() }, &[3])),
         ("wide-heads", with_prompts(Recipe { head_size: 256, ..slim(Family::Qwen3) }, &[37])),
         ("large-group", with_prompts(Recipe { heads: 10, head_size: 16, ..llama.clone() }, &[18])),
         ("long-prompt", with_prompts(Recipe { head_size: 128, ..llama.clone() }, &[290])),
@@ -68,7 +91,7 @@ fn shape_cases() -> Vec<(&'static str, Case)> {
             "many-experts",
             Case {
                 outputs: 40,
-                ..with_prompts(Recipe { experts: 37, experts_used: 5, ..slim(Family::Qwen3Moe) }, &[40])
+                ..with_prompts(Recipe { experts: 43, experts_used: 5, ..slim(Family::Qwen3Moe) }, &[40])
             },
         ),
         ("large-vocabulary", Case { outputs: 1, top: 256, ..with_prompts(Recipe { vocabulary: 2100, ..llama }, &[2]) }),
