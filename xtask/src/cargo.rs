@@ -96,11 +96,12 @@ pub fn rustc_version(workshop: &Workshop) -> Result<String> {
     Ok(banner.split(' ').nth(1).context("rustc names no version")?.to_owned())
 }
 
-/// Refuses flags that would compile every CPU level, and the program itself, for more than the baseline.
+/// Refuses flags that would compile the program and every level's dependencies for more than the baseline.
+/// Wherever they are set, they have reached the builder itself.
 pub fn check_flags() -> Result<()> {
-    for (name, value) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().ends_with("RUSTFLAGS")) {
-        let is_portable = !["target-cpu", "target-feature"].iter().any(|flag| value.to_string_lossy().contains(flag));
-        ensure!(is_portable, "{} picks a processor, so the package would crash on others: unset it", name.display());
-    }
+    ensure!(
+        !cfg!(target_feature = "sse3"),
+        "RUSTFLAGS or a cargo config picks a processor, so the package would crash on older ones: run with RUSTFLAGS=''"
+    );
     Ok(())
 }

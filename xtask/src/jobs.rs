@@ -79,7 +79,7 @@ fn usable_memory(root: &Path) -> Option<u64> {
 
 #[cfg(test)]
 mod tests {
-    use anyhow::ensure;
+    use anyhow::bail;
 
     use super::*;
     use crate::cache::write;
@@ -101,7 +101,7 @@ mod tests {
         let jobs = Jobs::fitting_this_process().unwrap();
         let items: Vec<u32> = (0..100).collect();
         assert_eq!(jobs.map(&items, |item| Ok(*item)).unwrap(), items);
-        let failure = jobs.map(&items, |item| Ok(ensure!(*item < 7, "item {item}"))).unwrap_err();
+        let failure = jobs.map(&items, |item| if *item < 7 { Ok(()) } else { bail!("item {item}") }).unwrap_err();
         assert_eq!(failure.to_string(), "item 7");
     }
 }

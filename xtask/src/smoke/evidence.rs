@@ -58,7 +58,7 @@ pub struct Run {
 
 impl Product for Run {}
 
-/// What `kiln-smoke` prints.
+/// What `kiln-smoke` prints. Its own types would make every edit of the engine rebuild the builder.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Answer {
     pub cases: Vec<Case>,
