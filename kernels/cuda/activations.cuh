@@ -31,13 +31,22 @@ INLINE float4 blend(float4 sum, float keep, float4 term, float scale) {
             sum.w * keep + term.w * scale};
 }
 
-INLINE float swiglu(float gate, float up) { return __fdividef(gate, 1.0f + power_of_two(-kLog2E * gate)) * up; }
+INLINE float silu(float x) { return x * sigmoid(x); }
+
+// How a gate and its up value combine, as the plan's `Activation` has it.
+struct Activation {
+    float slope, cubic, limit, offset;
+
+    INLINE float operator()(float gate, float up) const {
+        const float capped = fminf(gate, limit);
+        return capped * sigmoid(capped * (slope + cubic * gate * gate)) * (fmaxf(fminf(up, limit), -limit) + offset);
+    }
+};
 
 // RMS normalisation. `weight` is padded with zeros, like the rows it meets.
 struct Norm {
     const float* weight;
-    int width;
-    float epsilon;
+    float inverse_width, epsilon;
 
-    INLINE float scale(float sum_of_squares) const { return rsqrtf(__fdividef(sum_of_squares, width) + epsilon); }
+    INLINE float scale(float sum_of_squares) const { return rsqrtf(sum_of_squares * inverse_width + epsilon); }
 };

@@ -15,6 +15,7 @@ struct Normalize : Shape {
         const float* parts;
         const float* shares;  // The weight of each token's each part; 1 if absent.
         Norm norm;
+        int width;
         int stride;  // Of the residual stream and of the output.
         int part_count, part_stride, token_stride;
     };
@@ -23,7 +24,7 @@ struct Normalize : Shape {
         take_turn();
         const int64_t token = a.tokens ? a.tokens[blockIdx.x] : blockIdx.x;
         float4* const residual = reinterpret_cast<float4*>(a.residual + token * a.stride);
-        const int count = divide_up(a.norm.width, 4);
+        const int count = divide_up(a.width, 4);
         float total = 0.0f;
 #pragma unroll 2
         for (int i = threadIdx.x; i < count; i += kThreads) {
@@ -50,6 +51,7 @@ struct Swiglu : Shape {
     struct Arguments {
         const float* input;  // A row has `columns` gates, then as many ups.
         Half* output;
+        Activation activation;
         int columns, output_stride;
     };
 
@@ -58,7 +60,7 @@ struct Swiglu : Shape {
         const int64_t row = blockIdx.x;
         const float* const gates = a.input + 2 * row * a.columns;
         NO_UNROLL for (int i = threadIdx.x; i < a.columns; i += kThreads) {
-            store_activation(a.output + row * a.output_stride, i, swiglu(gates[i], gates[a.columns + i]));
+            store_activation(a.output + row * a.output_stride, i, a.activation(gates[i], gates[a.columns + i]));
         }
     }
 };

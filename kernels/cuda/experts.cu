@@ -7,19 +7,23 @@ struct PickExperts : Shape {
     static constexpr int kThreads = 128;
 
     struct Arguments {
-        const float* scores;
+        Routing routing;
         int* picks;
         float* shares;
-        int experts, used, score_stride, padding;
+        int score_stride, padding;
     };
 
     static INLINE void run(const Arguments& a) {
         __shared__ Choice choice;
         take_turn();
-        choice.choose(a.scores + blockIdx.x * a.score_stride, a.experts, a.used);
-        NO_UNROLL for (int rank = threadIdx.x; rank < a.used; rank += kThreads) {
-            a.picks[blockIdx.x * a.used + rank] = choice.experts[rank];
-            a.shares[blockIdx.x * a.used + rank] = choice.share(rank, a.used);
+        Routing routing = a.routing;
+        routing.scores += blockIdx.x * a.score_stride;
+        choice.choose(routing);
+        choice.weigh(routing);
+        __syncthreads();
+        NO_UNROLL for (int rank = threadIdx.x; rank < routing.used; rank += kThreads) {
+            a.picks[blockIdx.x * routing.used + rank] = choice.experts[rank];
+            a.shares[blockIdx.x * routing.used + rank] = choice.shares[rank];
         }
     }
 };

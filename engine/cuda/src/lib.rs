@@ -85,7 +85,7 @@ impl Executor for Cuda {
         self.device.make_current()?;
         self.exchange.post(chunk);
         let Self { graphs, stream, kernels, model, scratch, exchange, device, .. } = self;
-        let pass = Pass { device, stream, kernels, model, scratch, exchange, chunk };
+        let pass = Pass { device, stream, kernels, model, scratch, exchange, chunk, beside: false };
         // A decode step's launches depend on nothing but these counts: positions are read on the card.
         if chunk.spans.len() == chunk.tokens.len() {
             let key = [chunk.tokens.len(), chunk.outputs.len(), rows.top()];

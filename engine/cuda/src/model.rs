@@ -72,12 +72,21 @@ impl Mlp {
     }
 }
 
+/// How a gate and its up value combine.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Activation([f32; 4]);
+
+impl Activation {
+    pub const SILU: Self = Self([1.0, 0.0, f32::INFINITY, 0.0]);
+}
+
 /// As the kernels take it. The default is no norm.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Norm {
     weight: Address,
-    width: u32,
+    inverse_width: f32,
     epsilon: f32,
 }
 
@@ -88,6 +97,8 @@ pub struct Weights {
     pub columns: usize,
     /// Whether each tile has eight rows of a gate above the same eight of its up matrix.
     pub gated: bool,
+    /// More than 1 in a stack that has a matrix for each attention head, each with its own input and output.
+    pub heads: usize,
 }
 
 /// Rows of one format, which one launch serves.
@@ -130,6 +141,13 @@ impl Model {
             embedding,
         };
         Ok((model, placer.jobs))
+    }
+
+    /// Each matrix, whether its input is floats, and how many rows of input one token has for it.
+    pub fn products(&self) -> impl Iterator<Item = (&Weights, bool, usize)> {
+        let attention = self.attentions().flat_map(|step| [(&step.inputs, true, 1), (&step.output, false, 1)]);
+        let mlps = self.mlps().flat_map(|mlp| [(&mlp.inputs, true, 1), (&mlp.down, false, mlp.used())]);
+        attention.chain(mlps).chain([(&self.output, true, 1)])
     }
 
     pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
@@ -189,7 +207,7 @@ impl Placer<'_> {
     fn mlp(&mut self, norm: &plan::Norm, router: Option<Router>, mlp: &plan::Mlp) -> Result<Mlp> {
         let inputs = if mlp.gate.format() == mlp.up.format() {
             let segments = vec![self.segment(&[&mlp.gate], Some(&mlp.up), 0)?];
-            Weights { segments, columns: mlp.gate.columns(), gated: true }
+            Weights { segments, columns: mlp.gate.columns(), gated: true, heads: 1 }
         } else {
             self.weights(&[&mlp.gate, &mlp.up])?
         };
@@ -197,7 +215,7 @@ impl Placer<'_> {
     }
 
     fn weights(&mut self, matrices: &[&Matrix]) -> Result<Weights> {
-        let mut weights = Weights { segments: Vec::new(), columns: matrices[0].columns(), gated: false };
+        let mut weights = Weights { segments: Vec::new(), columns: matrices[0].columns(), gated: false, heads: 1 };
         for run in matrices.chunk_by(|a, b| a.format() == b.format()) {
             weights.segments.push(self.segment(run, None, weights.rows())?);
         }
@@ -232,7 +250,7 @@ impl Placer<'_> {
 
     fn norm(&mut self, norm: &plan::Norm) -> Norm {
         let weight = self.vector("norm", padded(norm.weight.clone(), TILE_COLUMNS));
-        Norm { weight, width: norm.weight.len() as u32, epsilon: norm.epsilon }
+        Norm { weight, inverse_width: 1.0 / norm.weight.len() as f32, epsilon: norm.epsilon }
     }
 
     fn vector(&mut self, name: &str, values: Vec<f32>) -> Address {

@@ -136,6 +136,8 @@ INLINE float power_of_two(float exponent) {
 
 constexpr float kLog2E = 1.4426950409f;
 
+INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + power_of_two(-kLog2E * x)); }
+
 // __byte_perm without its mask: a nibble of 8 or more fills a byte with the top bit of the byte that it picks.
 INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
     uint32_t bytes;

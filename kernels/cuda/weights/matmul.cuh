@@ -25,17 +25,18 @@ struct Matmul : Shape {
     struct Arguments {
         const Format* tiles;
         const Half* input;
-        void* output;  // f32 with the bias, or if `gated` the SwiGLU of each tile's upper and lower rows as activations.
+        void* output;  // f32, or if `gated` activations, for which each tile's upper rows gate its lower ones.
         const float* bias;
         // For a stack of experts: each block's expert and the rows of output that are its tokens, or else -1.
         const int *block_experts, *block_rows;
+        Activation activation;
         int row_tiles, column_tiles, slices;
         int tokens;
         int outputs_per_input;  // How many rows of output share a row of input.
         int output_stride, split_stride;
         int gated;
         Turn turn;
-        int padding;
+        int heads;  // Of a stack that has no router: each token has a row of input and of output for each.
     };
 
     static INLINE void run(const Arguments& a) {
@@ -47,7 +48,7 @@ struct Matmul : Shape {
 
         load_tables<Format>();
         if (a.block_experts) a.turn.begin();
-        const int expert = a.block_experts ? a.block_experts[blockIdx.x] : 0;
+        const int expert = a.block_experts ? a.block_experts[blockIdx.x] : blockIdx.x % a.heads;
         if (expert < 0) return a.turn.end();
 
         // Rows past the matrix's end repeat its last, and are not stored.
@@ -59,8 +60,8 @@ struct Matmul : Shape {
         release_successor();
 
         if (threadIdx.x < Tokens) {
-            const int token = blockIdx.x * Tokens + threadIdx.x;
-            output_rows[threadIdx.x] = a.block_rows ? a.block_rows[token] : token < a.tokens ? token : -1;
+            const int token = blockIdx.x / a.heads * Tokens + threadIdx.x;
+            output_rows[threadIdx.x] = a.block_rows ? a.block_rows[token] : token < a.tokens ? token * a.heads + expert : -1;
         }
         __syncthreads();
         const auto token_of = [](int chunk) -> int { return (chunk * kThreads + threadIdx.x) / 8; };
@@ -88,9 +89,18 @@ struct Matmul : Shape {
                 }
             });
         product.finish();
+        if (a.bias && blockIdx.z == 0) add_bias(a, product, expert, first_tile);
         if (a.gated) store_gated(a, product, first_tile, output_rows);
         else store(a, product, first_tile, output_rows);
         a.turn.end();
+    }
+
+    static INLINE void add_bias(const Arguments& a, Sums& product, int expert, int first_tile) {
+        UNROLL for (int tile = 0; tile < RowTiles; ++tile) {
+            const float* const bias = a.bias + (expert * a.row_tiles + min(first_tile + tile, a.row_tiles - 1)) * kTileRows;
+            const float rows[2] = {bias[quad_index()], bias[quad_index() + 8]};
+            UNROLL for (auto& four : product.sums[tile]) UNROLL for (int i = 0; i < 4; ++i) four[i] += rows[i / 2];
+        }
     }
 
     // Calls `put(start of the token's output, tile, upper row's sum, lower row's sum)` for all that a lane holds.
@@ -110,21 +120,16 @@ struct Matmul : Shape {
     static INLINE void store_gated(const Arguments& a, const Sums& product, int first_tile, const int* output_rows) {
         for_each(a, product, first_tile, output_rows, static_cast<Half*>(a.output),
                  [&](Half* out, int tile, float gate, float up) {
-                     store_activation(out, 8 * (first_tile + tile) + quad_index(), swiglu(gate, up));
+                     store_activation(out, 8 * (first_tile + tile) + quad_index(), a.activation(gate, up));
                  });
     }
 
     static INLINE void store(const Arguments& a, const Sums& product, int first_tile, const int* output_rows) {
         const int first_row = first_tile * kTileRows + quad_index();
-        float bias[2 * RowTiles];
-        UNROLL for (int i = 0; i < 2 * RowTiles; ++i) {
-            const bool biased = a.bias && blockIdx.z == 0 && first_tile + i / 2 < a.row_tiles;
-            bias[i] = biased ? a.bias[first_row + 8 * i] : 0.0f;
-        }
         float* const output = static_cast<float*>(a.output) + static_cast<int64_t>(blockIdx.z) * a.split_stride + first_row;
         for_each(a, product, first_tile, output_rows, output, [&](float* out, int tile, float upper, float lower) {
-            out[kTileRows * tile] = upper + bias[2 * tile];
-            out[kTileRows * tile + 8] = lower + bias[2 * tile + 1];
+            out[kTileRows * tile] = upper;
+            out[kTileRows * tile + 8] = lower;
         });
     }
 };

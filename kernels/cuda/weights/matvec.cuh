@@ -29,25 +29,26 @@ struct Matvec : Shape {
     static constexpr int kTokens = kItemsPerTile;  // For the host.
 
     enum Ending : int {
-        kStore,   // As f32, with the bias.
-        kAdd,     // To the residual stream, likewise.
-        kSwiglu,  // Of each tile's upper and lower rows, as activations.
+        kStore,  // As f32.
+        kAdd,    // To the residual stream.
+        kGated,  // Each tile's upper rows gate its lower ones, into activations.
     };
 
     struct Arguments {
         const Format* tiles;
-        const void* input;  // The residual stream if there is a norm, and else activations.
+        const void* input;  // Floats if there is a norm, and else activations.
         void* output;
         const float* bias;
-        const float* scores;  // The router's, for a stack of experts.
+        Routing routing;
         Norm norm;
+        Activation activation;
         int row_tiles, column_tiles;
         Ending ending;
-        int experts, used;
+        int input_stride;   // Of floats, between the matrices of a stack.
         int parts;          // The experts whose results a block sums, each with its own row of input: 1 or `used`.
         int output_stride;  // Between experts that are not summed.
         Turn turn;
-        int burst, ahead, lead, padding;
+        int burst, ahead, lead;
     };
 
     static INLINE void run(const Arguments& a) {
@@ -64,9 +65,11 @@ struct Matvec : Shape {
 
         load_tables<Format>();
         // A normed input comes straight after the router. Any other leaves a kernel between, so the scores are there.
-        if (a.scores && a.norm.weight) a.turn.begin();
-        if (a.scores) choice.choose(a.scores, a.experts, a.used);
-        else choice.choose_only();
+        const bool weighs = a.routing.scores && !a.norm.weight;
+        if (a.routing.scores && !weighs) a.turn.begin();
+        if (a.routing.scores) choice.choose(a.routing);
+        else choice.choose_only(blockIdx.y);
+        if (weighs) choice.weigh(a.routing);
 
         const auto tile_of = [&](int item) {
             const int expert = choice.experts[blockIdx.y + per_part.quotient(item)];
@@ -103,12 +106,17 @@ struct Matvec : Shape {
         NO_UNROLL for (int tile = warp_index(); tile < tile_count; tile += kWarps) {
             float upper = 0.0f, lower = 0.0f;
             NO_UNROLL for (int part = 0; part < a.parts; ++part) {
-                const float share = a.parts > 1 ? choice.share(part, a.used) : 1.0f;
+                const float share = weighs ? choice.shares[part] : 1.0f;
                 const float2* const row = sums + 8 * (part * per_part.divisor + tile * per_row.divisor) + quad_index();
 #pragma unroll 4
                 for (int i = lane_in_quad(); i < per_row.divisor; i += 4) {
                     upper += share * row[8 * i].x, lower += share * row[8 * i].y;
                 }
+            }
+            NO_UNROLL for (int part = lane_in_quad(); a.bias && part < a.parts; part += 4) {
+                const float* const bias = a.bias + (choice.experts[blockIdx.y + part] * a.row_tiles + first_tile + tile) * kTileRows;
+                const float share = weighs ? choice.shares[part] : 1.0f;
+                upper += share * bias[quad_index()], lower += share * bias[quad_index() + 8];
             }
             finish(a, first_tile + tile, sum_lanes<4>(upper), sum_lanes<4>(lower));
         }
@@ -121,7 +129,7 @@ struct Matvec : Shape {
         float total = 0.0f;
 #pragma unroll 2
         for (int i = threadIdx.x; i < count; i += kThreads) {
-            const float4 values = static_cast<const float4*>(a.input)[i];
+            const float4 values = static_cast<const float4*>(a.input)[blockIdx.y * a.input_stride / 4 + i];
             total += squares(values);
             stash[i] = values * __ldg(reinterpret_cast<const float4*>(a.norm.weight) + i);
         }
@@ -136,12 +144,12 @@ struct Matvec : Shape {
 
     static INLINE void finish(const Arguments& a, int tile, float upper, float lower) {
         const int offset = blockIdx.y * a.output_stride;
-        if (a.ending == kSwiglu) {
+        if (a.ending == kGated) {
             if (lane_in_quad() > 0) return;
-            store_activation(static_cast<Half*>(a.output) + offset, 8 * tile + quad_index(), swiglu(upper, lower));
+            store_activation(static_cast<Half*>(a.output) + offset, 8 * tile + quad_index(), a.activation(upper, lower));
         } else if (lane_in_quad() < 2) {
             const int row = kTileRows * tile + quad_index() + 8 * lane_in_quad();
-            const float value = (lane_in_quad() ? lower : upper) + (a.bias ? a.bias[row] : 0.0f);
+            const float value = lane_in_quad() ? lower : upper;
             float* const out = static_cast<float*>(a.output) + offset + row;
             // No other thread adds here. The atomic only spares the wait for a load.
             if (a.ending == kAdd) atomicAdd(out, value);

@@ -69,7 +69,12 @@ impl Pass<'_> {
     pub(super) fn attention(&self, step: &Attention, lane: Lane) -> Result<Lane> {
         let Scratch { normed, sums, attended, .. } = *self.scratch;
         let Lane::Batch(pending) = lane else {
-            self.matvec(&step.inputs, Input::Normed(step.norm), matvec::Output::Store(sums), None)?;
+            self.matvec(
+                &step.inputs,
+                Input::Normed(self.scratch.residual, step.norm),
+                matvec::Output::Store(sums),
+                None,
+            )?;
             self.attend(step, Parts { count: 1, ..Parts::default() })?;
             return self.matvec(&step.output, Input::Ready(attended), matvec::Output::Add, None).map(|()| Lane::Single);
         };

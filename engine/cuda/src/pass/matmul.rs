@@ -5,7 +5,7 @@ use kiln_cubin::Shape;
 
 use super::{Parts, Pass};
 use crate::driver::Address;
-use crate::model::{TILE_ROWS, Weights};
+use crate::model::{Activation, TILE_ROWS, Weights};
 
 const SLICE_COLUMNS: usize = 64;
 const MAX_SPLITS: usize = 16;
@@ -35,7 +35,7 @@ pub enum Output {
     /// To `scratch.sums`, in as many parts as are fastest.
     Parts,
     /// Activations, with this stride.
-    Swiglu(Address, usize),
+    Gated(Address, usize, Activation),
 }
 
 #[repr(C)]
@@ -46,6 +46,7 @@ struct Arguments {
     bias: Address,
     block_experts: Address,
     block_rows: Address,
+    activation: Activation,
     row_tiles: u32,
     column_tiles: u32,
     slices: u32,
@@ -55,6 +56,7 @@ struct Arguments {
     split_stride: u32,
     gated: u32,
     sibling: u32,
+    heads: u32,
 }
 
 /// How many ways to split the columns, up to `most`, so that a matmul with few blocks still fills the card.
@@ -85,13 +87,13 @@ impl Pass<'_> {
                 let shape = self.block_for(weights, tokens)?;
                 let splits = best_splits(shape, rows, slices, tokens, room, self.device.multiprocessors);
                 let block_size = shape.tokens as usize;
-                (tokens, tokens.div_ceil(block_size), block_size, splits, 1)
+                (tokens, tokens.div_ceil(block_size) * weights.heads, block_size, splits, 1)
             }
         };
-        let (output, output_stride) = match output {
-            Output::Store(sums) => (sums, rows),
-            Output::Parts => (self.scratch.sums, rows),
-            Output::Swiglu(activations, stride) => (activations, stride),
+        let (output, output_stride, activation) = match output {
+            Output::Store(sums) => (sums, rows, Activation::SILU),
+            Output::Parts => (self.scratch.sums, rows, Activation::SILU),
+            Output::Gated(activations, stride, activation) => (activations, stride, activation),
         };
         let routed = |table| if matches!(tokens, Tokens::Routed { .. }) { table } else { 0 };
         for (index, segment) in weights.segments.iter().enumerate() {
@@ -103,6 +105,7 @@ impl Pass<'_> {
                 bias: segment.bias,
                 block_experts: routed(self.scratch.block_experts),
                 block_rows: routed(self.scratch.block_rows),
+                activation,
                 row_tiles: segment.row_tiles as u32,
                 column_tiles: weights.column_tiles() as u32,
                 slices: slices as u32,
@@ -112,6 +115,7 @@ impl Pass<'_> {
                 split_stride: (count * rows) as u32,
                 gated: weights.gated.into(),
                 sibling: (index > 0).into(),
+                heads: weights.heads as u32,
             };
             let row_blocks = (segment.row_tiles * TILE_ROWS).div_ceil(kernel.shape.rows as usize);
             kernel.launch(self.stream, [blocks, row_blocks, splits], &arguments)?;

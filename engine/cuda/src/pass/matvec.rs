@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 
-use super::Pass;
+use super::{Pass, Routing};
 use crate::driver::Address;
 use crate::kernels::Kernel;
-use crate::model::{Norm, Router, Segment, Weights};
+use crate::model::{Activation, Norm, Router, Segment, Weights};
 
 /// The shared memory that an item's sums take.
 const ITEM_BYTES: usize = 64;
@@ -15,8 +15,8 @@ const ENOUGH_ITEMS: usize = 384;
 
 #[derive(Clone, Copy)]
 pub enum Input {
-    /// The residual stream, under this norm.
-    Normed(Norm),
+    /// Floats, under this norm.
+    Normed(Address, Norm),
     /// Activations.
     Ready(Address),
 }
@@ -24,10 +24,10 @@ pub enum Input {
 #[derive(Clone, Copy)]
 pub enum Output {
     Store(Address),
-    /// Added to the residual stream, summed over the experts if there are any.
+    /// Added to the residual stream.
     Add,
     /// Activations, with this stride between experts.
-    Swiglu(Address, usize),
+    Gated(Address, usize, Activation),
 }
 
 #[repr(C)]
@@ -36,13 +36,13 @@ struct Arguments {
     input: Address,
     output: Address,
     bias: Address,
-    scores: Address,
+    routing: Routing,
     norm: Norm,
+    activation: Activation,
     row_tiles: u32,
     column_tiles: u32,
     ending: u32,
-    experts: u32,
-    used: u32,
+    input_stride: u32,
     parts: u32,
     output_stride: u32,
     sibling: u32,
@@ -84,9 +84,7 @@ impl Budget {
 impl Pass<'_> {
     /// Whether every input of the model fits a block's shared memory. Very wide models on old cards do not.
     pub(super) fn matvecs_fit(&self) -> Result<bool> {
-        let attention = self.model.attentions().flat_map(|step| [(&step.inputs, true, 1), (&step.output, false, 1)]);
-        let mlps = self.model.mlps().flat_map(|mlp| [(&mlp.inputs, true, 1), (&mlp.down, false, mlp.used())]);
-        for (weights, normed, parts) in attention.chain(mlps).chain([(&self.model.output, true, 1)]) {
+        for (weights, normed, parts) in self.model.products() {
             for segment in &weights.segments {
                 if Budget::new(self.matvec_kernel(segment)?, weights, normed, parts).rows == 0 {
                     return Ok(false);
@@ -100,7 +98,8 @@ impl Pass<'_> {
         self.kernels.get(&format!("matvec_{}", segment.format))
     }
 
-    /// With a router, `weights` is a stack, of which the scores in `scratch.scores` choose.
+    /// With a router, `weights` is a stack, of which the scores in `scratch.scores` choose. The chosen share a normed
+    /// input; or each has its own activations, and their results are weighed and summed.
     pub(super) fn matvec(
         &self,
         weights: &Weights,
@@ -108,15 +107,16 @@ impl Pass<'_> {
         output: Output,
         router: Option<&Router>,
     ) -> Result<()> {
-        let (experts, used) = router.map_or((0, 1), |router| (router.experts, router.used));
+        let used = router.map_or(weights.heads, |router| router.used);
         let (input, norm, normed) = match input {
-            Input::Normed(norm) => (self.scratch.residual, norm, true),
+            Input::Normed(floats, norm) => (floats, norm, true),
             Input::Ready(activations) => (activations, Norm::default(), false),
         };
-        let (ending, output, output_stride, parts) = match output {
-            Output::Store(sums) => (0, sums, weights.rows(), 1),
-            Output::Add => (1, self.scratch.residual, 0, used),
-            Output::Swiglu(activations, stride) => (2, activations, stride, 1),
+        let parts = if normed { 1 } else { used };
+        let (ending, output, output_stride, activation) = match output {
+            Output::Store(sums) => (0, sums, weights.rows(), Activation::SILU),
+            Output::Add => (1, self.scratch.residual, 0, Activation::SILU),
+            Output::Gated(activations, stride, activation) => (2, activations, stride, activation),
         };
         for (index, segment) in weights.segments.iter().enumerate() {
             let kernel = self.matvec_kernel(segment)?;
@@ -129,16 +129,16 @@ impl Pass<'_> {
                 input,
                 output: output + 4 * segment.first_row as Address,
                 bias: segment.bias,
-                scores: if router.is_some() { self.scratch.scores } else { 0 },
+                routing: router.map(|router| self.routing(router)).unwrap_or_default(),
                 norm,
+                activation,
                 row_tiles: segment.row_tiles as u32,
                 column_tiles: weights.column_tiles() as u32,
                 ending,
-                experts: experts as u32,
-                used: used as u32,
+                input_stride: if weights.heads > 1 { weights.stride() as u32 } else { 0 },
                 parts: parts as u32,
                 output_stride: output_stride as u32,
-                sibling: (index > 0).into(),
+                sibling: (self.beside || index > 0).into(),
                 burst: crate::knob("BURST", 2) as u32,
                 ahead: crate::knob("AHEAD", 1) as u32,
                 lead: crate::knob("LEAD", 3) as u32,

@@ -6,24 +6,33 @@ use super::matmul::{self, Groups, Tokens};
 use super::matvec::{self, Input};
 use super::{Lane, Parts, Pass};
 use crate::driver::Address;
-use crate::model::{Mlp, Router};
+use crate::model::{Activation, Mlp, Router};
 use crate::scratch::Scratch;
 
 #[repr(C)]
 struct SwigluArguments {
     input: Address,
     output: Address,
+    activation: Activation,
     columns: u32,
     output_stride: u32,
 }
 
 #[repr(C)]
-struct PickArguments {
+#[derive(Default)]
+pub struct Routing {
     scores: Address,
-    picks: Address,
-    shares: Address,
+    bias: Address,
+    scales: Address,
     experts: u32,
     used: u32,
+}
+
+#[repr(C)]
+struct PickArguments {
+    routing: Routing,
+    picks: Address,
+    shares: Address,
     score_stride: u32,
 }
 
@@ -48,11 +57,11 @@ impl Pass<'_> {
 
     fn single_mlp(&self, mlp: &Mlp) -> Result<()> {
         let Scratch { sums, inner, scores, .. } = *self.scratch;
-        let (input, router) = (Input::Normed(mlp.norm), mlp.router.as_ref());
+        let (input, router) = (Input::Normed(self.scratch.residual, mlp.norm), mlp.router.as_ref());
         if let Some(router) = router {
             self.matvec(&router.weights, input, matvec::Output::Store(scores), None)?;
         }
-        let gated = matvec::Output::Swiglu(inner, mlp.down.stride());
+        let gated = matvec::Output::Gated(inner, mlp.down.stride(), Activation::SILU);
         self.matvec(&mlp.inputs, input, if mlp.inputs.gated { gated } else { matvec::Output::Store(sums) }, router)?;
         self.gate_if_apart(mlp)?;
         self.matvec(&mlp.down, Input::Ready(inner), matvec::Output::Add, router)
@@ -64,7 +73,7 @@ impl Pass<'_> {
         let groups = mlp.router.as_ref().map(|router| self.route(mlp, router)).transpose()?;
         let tokens =
             |per_input| groups.map_or(Tokens::Dense(self.tokens()), |groups| Tokens::Routed { groups, per_input });
-        let gated = matmul::Output::Swiglu(inner, mlp.down.stride());
+        let gated = matmul::Output::Gated(inner, mlp.down.stride(), Activation::SILU);
         self.matmul(
             &mlp.inputs,
             normed,
@@ -84,10 +93,10 @@ impl Pass<'_> {
     /// Picks each token's experts, and sorts the picks into blocks.
     fn route(&self, mlp: &Mlp, router: &Router) -> Result<Groups> {
         let Scratch { normed, scores, picks, shares, block_experts, block_rows, .. } = *self.scratch;
-        let (experts, used) = (router.experts as u32, router.used as u32);
+        let experts = router.experts as u32;
         self.matmul(&router.weights, normed, Tokens::Dense(self.tokens()), matmul::Output::Store(scores))?;
         let arguments =
-            PickArguments { scores, picks, shares, experts, used, score_stride: router.weights.rows() as u32 };
+            PickArguments { routing: self.routing(router), picks, shares, score_stride: router.weights.rows() as u32 };
         self.kernels.get("pick_experts")?.launch(self.stream, [self.tokens(), 1, 1], &arguments)?;
 
         let groups = self.groups(&mlp.inputs, self.tokens() * router.used, router.experts)?;
@@ -98,6 +107,11 @@ impl Pass<'_> {
         Ok(groups)
     }
 
+    pub(super) fn routing(&self, router: &Router) -> Routing {
+        let (experts, used) = (router.experts as u32, router.used as u32);
+        Routing { scores: self.scratch.scores, bias: 0, scales: 0, experts, used }
+    }
+
     fn gate_if_apart(&self, mlp: &Mlp) -> Result<()> {
         if mlp.inputs.gated {
             return Ok(());
@@ -105,6 +119,7 @@ impl Pass<'_> {
         let arguments = SwigluArguments {
             input: self.scratch.sums,
             output: self.scratch.inner,
+            activation: Activation::SILU,
             columns: mlp.inputs.rows() as u32 / 2,
             output_stride: mlp.down.stride() as u32,
         };

@@ -15,6 +15,7 @@ use crate::driver::{Address, Device, Stream};
 use crate::kernels::Kernels;
 use crate::model::{Model, Norm, Step, Weights};
 use crate::scratch::{Exchange, Scratch};
+use mlp::Routing;
 
 pub struct Pass<'a> {
     pub device: &'a Device,
@@ -24,6 +25,8 @@ pub struct Pass<'a> {
     pub scratch: &'a Scratch,
     pub exchange: &'a Exchange,
     pub chunk: &'a Chunk,
+    /// Whether a matvec may run beside the kernel before it, as neither touches what the other writes.
+    pub beside: bool,
 }
 
 /// How the chunk's tokens go through matrices.
@@ -60,6 +63,7 @@ struct NormalizeArguments {
     parts: Address,
     shares: Address,
     norm: Norm,
+    width: u32,
     stride: u32,
     part_count: u32,
     part_stride: u32,
@@ -122,6 +126,7 @@ impl Pass<'_> {
             parts: self.scratch.sums,
             shares: pending.shares,
             norm,
+            width: self.model.output.columns as u32,
             stride: self.model.output.stride() as u32,
             part_count: pending.count as u32,
             part_stride: pending.part_stride as u32,
@@ -134,7 +139,12 @@ impl Pass<'_> {
     fn logits(&self, lane: Lane) -> Result<()> {
         let (Model { output, output_norm, .. }, Scratch { normed, sums, .. }) = (self.model, self.scratch);
         let Lane::Batch(pending) = lane else {
-            return self.matvec(output, matvec::Input::Normed(*output_norm), matvec::Output::Store(*sums), None);
+            return self.matvec(
+                output,
+                matvec::Input::Normed(self.scratch.residual, *output_norm),
+                matvec::Output::Store(*sums),
+                None,
+            );
         };
         self.normalize(*output_norm, pending, true)?;
         match self.chunk.outputs.len() {
