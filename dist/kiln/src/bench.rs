@@ -7,7 +7,7 @@ use kiln_loader::{Options, Speed, Workload};
 use kiln_sampling::Sampling;
 
 use crate::console;
-use crate::model::Model;
+use crate::model::{self, Model};
 
 #[derive(clap::Args)]
 pub struct Bench {
@@ -41,7 +41,8 @@ impl Bench {
         let decode = Workload { prompt: 0, generate, depth: if generate > 0 { depth } else { 0 } };
         let options = self.model.options();
         let context = options.context.or(Some(prefill.context().max(decode.context())));
-        let mut engine = self.model.load(&Options { context, sequences: self.sequences.get(), ..options })?;
+        let loader = model::loader(Options { context, sequences: self.sequences.get(), ..options })?;
+        let mut engine = loader.open(&self.model.path, 0)?;
 
         let mut measure = |workload: Workload, rate: fn(Speed) -> f64| -> Result<Spread> {
             let runs = (0..=self.repetitions.get()).map(|_| engine.measure(&workload, Sampling::DEFAULT).map(rate));

@@ -1,7 +1,7 @@
 //! `kiln doctor`: what each device of this machine gets, and why.
 
 use anyhow::{Result, ensure};
-use kiln_loader::{Install, Notice};
+use kiln_loader::{Install, Loader, Notice, Options};
 
 use crate::console;
 
@@ -23,7 +23,8 @@ impl Doctor {
                 console::note(notice);
             }
         };
-        let report = kiln_loader::examine(&Install::of_this_program()?, self.variant.as_deref(), progress)?;
+        let options = Options { variant: self.variant.filter(|id| !id.is_empty()), ..Options::default() };
+        let report = Loader::start(&Install::of_this_program()?, options, progress)?.examine()?;
         console::print(&if self.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() })?;
         ensure!(report.is_usable(), "no variant works on this machine");
         Ok(())

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::model::Model;
+use crate::model::{self, Model};
 
 #[derive(clap::Args)]
 pub struct Logits {
@@ -27,7 +27,7 @@ impl Logits {
     pub fn run(self) -> Result<()> {
         let [model, out] = [&self.model.path, &self.out].map(|path| fs::canonicalize(path).ok());
         ensure!(out.is_none() || out != model, "--out would overwrite the model");
-        let mut engine = self.model.load(&self.model.options())?;
+        let mut engine = model::loader(self.model.options())?.open(&self.model.path, self.tokens.len())?;
         // The file is made with the first row, so a request that is refused leaves an earlier result alone.
         let mut file = None;
         let mut write = |rows: &[f32]| match &mut file {

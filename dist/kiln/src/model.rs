@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use kiln_gguf::Gguf;
-use kiln_loader::{Engine, Install, Options};
+use kiln_loader::{Install, Loader, Options};
 use kiln_model::Plan;
 use kiln_text::Tokenizer;
 
@@ -41,15 +41,16 @@ impl Model {
         }
     }
 
-    pub fn load(&self, options: &Options) -> Result<Engine> {
-        Engine::open(&Install::of_this_program()?, &self.path, options, console::note)
-    }
-
     /// The most tokens that the context can come to hold.
     pub fn longest_context(&self, gguf: &Gguf) -> Result<usize> {
         let trained = || Ok(Plan::read(gguf).with_context(|| cannot_load(&self.path))?.trained_context as usize);
         self.ctx.map_or_else(trained, |context| Ok(context.get()))
     }
+}
+
+/// Starts the driver, without waiting for it.
+pub fn loader(options: Options) -> Result<Loader> {
+    Loader::start(&Install::of_this_program()?, options, console::note)
 }
 
 pub fn tokenizer(path: &Path, gguf: &Gguf) -> Result<Tokenizer> {

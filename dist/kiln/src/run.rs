@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
 use kiln_gguf::Gguf;
-use kiln_loader::{Finish, Options};
+use kiln_loader::Finish;
 use kiln_text::{Message, Prompter, Role};
 
 use crate::chat::Chat;
@@ -42,6 +42,7 @@ pub struct Run {
 
 impl Run {
     pub fn run(self) -> Result<()> {
+        let loader = model::loader(self.model.options())?;
         let gguf = Gguf::open(&self.model.path)?;
         let longest = self.model.longest_context(&gguf)?;
         let tokenizer = model::tokenizer(&self.model.path, &gguf)?;
@@ -62,7 +63,7 @@ impl Run {
         let text = match self.prompt {
             Some(text) => text,
             None if io::stdin().is_terminal() => {
-                return Chat { engine: self.model.load(&self.model.options())?, prompter, rules, messages }.run();
+                return Chat { engine: loader.open(&self.model.path, 0)?, prompter, rules, messages }.run();
             }
             None => piped_prompt(self.raw)?,
         };
@@ -71,8 +72,7 @@ impl Run {
         let prompt = rules.prompt(&prompter, &messages)?;
         reply::check_length(&prompt, longest)?;
 
-        let needed = longest.min(prompt.len() + rules.room());
-        let mut engine = self.model.load(&Options { needed, ..self.model.options() })?;
+        let mut engine = loader.open(&self.model.path, prompt.len() + rules.room())?;
         let mut reply = Reply::new(&rules, &prompt);
         let mut finish = reply.generate(&mut engine, &prompt)?;
         // Only a length that was asked for makes the context grow: a model may ramble without end.

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
-use kiln_loader::{Engine, Generation, Install, Options, Sampling};
+use kiln_loader::{Generation, Install, Loader, Options, Sampling};
 
 fn main() -> anyhow::Result<()> {
     kiln_loader::become_worker_if_asked();
@@ -14,7 +14,8 @@ fn main() -> anyhow::Result<()> {
     let prompt = tokens.iter().map(|token| token.parse()).collect::<Result<Vec<u32>, _>>()?;
 
     let install = Install::of_program(Path::new(kiln))?;
-    let mut engine = Engine::open(&install, Path::new(model), &Options::default(), |notice| eprintln!("{notice}"))?;
+    let loader = Loader::start(&install, Options::default(), |notice| eprintln!("{notice}"))?;
+    let mut engine = loader.open(Path::new(model), prompt.len())?;
     let cancel = AtomicBool::new(false);
     let request = Generation { prompt: &prompt, limit: 16, stop: &[], sampling: Sampling::GREEDY, cancel: &cancel };
     engine.generate(&request, |token| {

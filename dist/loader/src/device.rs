@@ -13,7 +13,7 @@ use crate::install::Entry;
 use crate::link::{Link, Wait};
 use crate::notice::Problem;
 use crate::passes::Passes;
-use crate::probe::{self, Probe};
+use crate::probe::Probe;
 use crate::protocol::{Card, Driver, Reply, Request};
 use crate::{os, select};
 
@@ -97,13 +97,14 @@ impl Device {
     /// Drops the best candidate, or the whole device if no other variant could fare better on it.
     pub fn reject(&mut self, failure: &Failure, probe: &Probe) {
         let whole_device = match failure {
-            Failure::OutOfMemory(_) | Failure::Driver { .. } | Failure::NoDriver(_) | Failure::Vanished => true,
+            Failure::OutOfMemory(_) | Failure::Unsupported(_) => true,
+            Failure::Driver { .. } | Failure::NoDriver(_) | Failure::Vanished => true,
             Failure::Hung(_) => self.is_gpu(),
             _ => self.best().is_none(),
         };
         let mut subject = format!("{} is not used", self.name());
         if let Some(entry) = self.candidates.get_or_insert_default().pop_front() {
-            if !matches!(failure, Failure::OutOfMemory(_) | Failure::Library(_)) {
+            if !matches!(failure, Failure::OutOfMemory(_) | Failure::Unsupported(_) | Failure::Library(_)) {
                 self.passes(&entry, probe).forget();
             }
             if !whole_device {
@@ -143,7 +144,7 @@ impl Device {
         let (ranked, problem) = match &self.hardware {
             Hardware::Cpu(Processor { level, .. }) => {
                 let ranked = select::for_cpu(&probe.install.variants, *level);
-                let problem = match &probe.named_variant {
+                let problem = match &probe.options.variant {
                     Some(id) => Problem::unsuited(id, "the CPU", &format!("of level {level}")),
                     None => Problem::no_cpu_code(*level),
                 };
@@ -176,7 +177,7 @@ impl Device {
             let reason = format!("it needs a driver for CUDA {}, and this one is for {cuda}", needs(entry));
             self.rejected.push(Rejection { variant: entry.id.clone(), reason });
         }
-        let problem = match (ranked.iter().map(needs).min(), &probe.named_variant) {
+        let problem = match (ranked.iter().map(needs).min(), &probe.options.variant) {
             (Some(needed), _) => Problem::old_driver(&self.name(), cuda, needed),
             (None, Some(id)) => Problem::unsuited(id, &self.name(), &format!("of compute {}", card.compute)),
             (None, None) => Problem::no_code(&self.name(), card.compute, &probe.install.variants),
@@ -207,7 +208,7 @@ impl Device {
         let wait = probe.wait(format!("the self-test of {} on {}", entry.id, self.name()), interrupt);
         let passes = self.passes(entry, probe);
         for case in probe.cases.iter().filter(|case| probe.retest || !passes.contains(&case.to_string())) {
-            link.call(&Request::SelfTest { case: case.clone(), threads: probe.threads }, &wait)?;
+            link.call(&Request::SelfTest { case: case.clone(), threads: probe.threads() }, &wait)?;
             passes.remember(&case.to_string());
         }
         Ok(Ready { link, variant: entry.id.clone() })
@@ -221,8 +222,7 @@ impl Device {
         }
         let mut link = Link::spawn(&probe.settings)?;
         if let Hardware::Gpu { driver, .. } = &self.hardware {
-            probe::load_driver(&mut link, driver.file.clone(), wait)?;
-            probe::start_driver(&mut link, wait)?;
+            link.call(&Request::StartDriver { library: driver.file.clone() }, wait)?;
         }
         Ok(link)
     }

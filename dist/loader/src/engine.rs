@@ -1,19 +1,17 @@
 //! A model on the best variant that works, and its move to the next when that one fails.
 
-use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
 use crate::device::{Device, Ready};
 use crate::failure::Failure;
-use crate::install::Install;
 use crate::link::{Link, Wait};
 use crate::model::Model;
 use crate::notice::{Notice, Problem};
+use crate::placement;
 use crate::probe::{NEVER, Probe};
 use crate::protocol::Request;
-use crate::{cpu, placement};
 
 /// A default context starts here, unless the request needs more or the model was trained on less.
 const DEFAULT_CONTEXT: usize = 8192;
@@ -24,39 +22,18 @@ const MAX_GPU_FAULTS: usize = 4;
 /// A disk that is slower, in bytes a second, counts as hung.
 const SLOWEST_DISK: u64 = 5 << 20;
 
-/// How to load a model.
-#[derive(Clone, Debug)]
-pub struct Options {
-    /// The tokens that each sequence can hold. By default, the largest sensible number that fits.
-    pub context: Option<usize>,
-    /// The least that a default context may be, within the one that the model was trained on.
-    pub needed: usize,
-    pub sequences: usize,
-    /// CPU threads. By default, the physical cores that the process may use.
-    pub threads: Option<usize>,
-    /// Use this variant or fail.
-    pub variant: Option<String>,
-    /// Fail instead of falling back to the CPU.
-    pub require_gpu: bool,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self { context: None, needed: 0, sequences: 1, threads: None, variant: None, require_gpu: false }
-    }
-}
-
 /// A loaded model. Dropping it ends its worker.
 pub struct Engine {
     pub(crate) model: Model,
-    pub(crate) options: Options,
-    probe: Probe,
+    pub(crate) probe: Probe,
     /// The cards in the driver's order, then the CPU.
     devices: Vec<Device>,
     /// The device in use, and its worker.
     serving: Option<(usize, Link)>,
     variant: String,
     context: usize,
+    /// The least that a default context may be.
+    needed: usize,
 }
 
 /// What one attempt at a request works with.
@@ -68,26 +45,9 @@ pub(crate) struct Attempt<'a> {
 }
 
 impl Engine {
-    /// Picks a variant, tests it and loads the model. `notify` hears of each pick, rejection and long wait, now and
-    /// later, and from any thread.
-    pub fn open(
-        install: &Install,
-        model: &Path,
-        options: &Options,
-        notify: impl Fn(Notice) + Send + Sync + 'static,
-    ) -> Result<Self> {
-        let probe = Probe::new(install, options.variant.as_deref(), notify)?;
-        ensure!(!(options.require_gpu && probe.named_cpu()), "--require-gpu rules out the CPU variant that was named");
-        let model = Model::read(model)?;
-        let threads = count(options.threads.unwrap_or(0), "threads")?;
-        let probe = Probe { cases: model.cases.clone(), least_memory: model.weight_bytes, threads, ..probe };
-        let mut devices = probe.discover()?.gpus;
-        if !options.require_gpu && !probe.named_gpu() {
-            devices.push(Device::cpu(cpu::detect()));
-        }
-        let context = options.context.unwrap_or(options.needed.max(DEFAULT_CONTEXT).min(model.trained_context));
-        let options = options.clone();
-        let mut engine = Self { model, options, probe, devices, serving: None, variant: String::new(), context };
+    pub(crate) fn open(probe: Probe, devices: Vec<Device>, model: Model, needed: usize) -> Result<Self> {
+        let context = probe.options.context.unwrap_or(needed.max(DEFAULT_CONTEXT).min(model.trained_context));
+        let mut engine = Self { model, probe, devices, serving: None, variant: String::new(), context, needed };
         engine.load()?;
         Ok(engine)
     }
@@ -110,11 +70,11 @@ impl Engine {
     /// model was trained on, so compare with [`context`](Self::context) afterwards.
     pub fn reserve(&mut self, tokens: usize) -> Result<()> {
         let trained = self.model.trained_context;
-        if self.options.context.is_some() || tokens.min(trained) <= self.context {
+        if self.probe.options.context.is_some() || tokens.min(trained) <= self.context {
             return Ok(());
         }
-        self.options.needed = tokens.min(trained);
-        self.context = self.options.needed.next_power_of_two().min(trained);
+        self.needed = tokens.min(trained);
+        self.context = self.needed.next_power_of_two().min(trained);
         self.load()
     }
 
@@ -126,7 +86,7 @@ impl Engine {
         loop {
             if self.serving.is_none() {
                 // A smaller context could cut the answer short.
-                self.options.needed = self.context;
+                self.needed = self.context;
                 self.load()?;
             }
             let outcome = self.attempt(&mut request);
@@ -192,14 +152,14 @@ impl Engine {
         let wait = device.long_wait(&self.probe, format!("the model to load on {}", device.name()), &NEVER);
         let reading = Duration::from_secs(self.model.weight_bytes / SLOWEST_DISK);
         let wait = Wait { announce: true, grace: wait.grace.saturating_add(reading), ..wait };
-        let least = self.options.context.unwrap_or(self.options.needed.max(LEAST_CONTEXT));
+        let least = self.probe.options.context.unwrap_or(self.needed.max(LEAST_CONTEXT));
         let mut context = self.context;
         loop {
             let request = Request::OpenModel {
                 model: self.model.path.clone().into(),
                 context: count(context, "tokens of context")?,
-                sequences: count(self.options.sequences, "sequences")?,
-                threads: self.probe.threads,
+                sequences: count(self.probe.options.sequences, "sequences")?,
+                threads: self.probe.threads(),
             };
             match link.call(&request, &wait) {
                 Ok(_) => return Ok(context),
@@ -214,9 +174,11 @@ impl Engine {
     }
 
     fn nothing_left(&self) -> String {
-        match &self.probe.named_variant {
+        match &self.probe.options.variant {
             Some(id) => format!("{id} was asked for, and cannot run the model on this machine"),
-            None if self.options.require_gpu => "no GPU can run the model, and --require-gpu rules out the CPU".into(),
+            None if self.probe.options.require_gpu => {
+                "no GPU can run the model, and --require-gpu rules out the CPU".into()
+            }
             None => "no variant can run the model on this machine; `kiln doctor` shows more".into(),
         }
     }

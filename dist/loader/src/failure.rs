@@ -12,6 +12,8 @@ pub enum Failure {
     Invalid(String),
     /// There is too little memory. Nothing is broken.
     OutOfMemory(String),
+    /// This kind of device has no kernels for the model.
+    Unsupported(String),
     /// The driver's library is absent, or is not a driver.
     NoDriver(String),
     /// The driver refused a call of the loader's own with this `CUresult`.
@@ -37,6 +39,7 @@ impl fmt::Display for Failure {
         match self {
             Self::Invalid(text)
             | Self::OutOfMemory(text)
+            | Self::Unsupported(text)
             | Self::NoDriver(text)
             | Self::Library(text)
             | Self::Fault(text) => f.write_str(text),

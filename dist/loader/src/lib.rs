@@ -2,7 +2,7 @@
 //!
 //! Drivers and variants are loaded only in worker processes, which are copies of the running program. A driver that
 //! hangs, or a kernel that faults, costs a worker: the [`Engine`] says so in a [`Notice`], and goes on with the next
-//! variant from the same token. [`examine`] shows the decision for every device without a model.
+//! variant from the same token. [`Loader::examine`] shows the decision for every device without a model.
 //!
 //! ```no_run
 #![doc = include_str!("../examples/embed.rs")]
@@ -10,10 +10,12 @@
 
 mod cpu;
 mod device;
+mod discovery;
 mod engine;
 mod failure;
 mod install;
 mod link;
+mod loader;
 mod model;
 mod notice;
 mod os;
@@ -29,11 +31,12 @@ mod settings;
 mod worker;
 
 pub use device::Rejection;
-pub use engine::{Engine, Options};
+pub use engine::Engine;
 pub use install::Install;
 pub use kiln_sampling::Sampling;
+pub use loader::{Loader, Options};
 pub use notice::{Notice, Problem};
-pub use report::{Choice, CpuReport, DriverReport, GpuReport, Report, examine};
+pub use report::{Choice, CpuReport, DriverReport, GpuReport, Report};
 pub use requests::{Finish, Generation, Speed, Workload};
 pub use settings::home;
 pub use worker::become_worker_if_asked;

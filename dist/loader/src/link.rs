@@ -63,7 +63,12 @@ impl Link {
     /// Sends a request and waits for the reply that ends it.
     pub fn call(&mut self, request: &Request, wait: &Wait) -> Result<Reply, Failure> {
         self.send(request, wait)?;
-        self.receive(wait)
+        loop {
+            let reply = self.receive(wait)?;
+            if reply.ends_request() {
+                return Ok(reply);
+            }
+        }
     }
 
     /// Sends a request, once what is left of a cancelled one has been skipped.

@@ -127,6 +127,7 @@ fn fix(failure: &Failure, settings: &Settings) -> String {
             format!("set KILN_TIMEOUT={longer} to wait longer, or check the machine with `nvidia-smi` and reboot")
         }
         Failure::OutOfMemory(_) => "use a smaller model or --ctx, or close programs that hold memory there".into(),
+        Failure::Unsupported(_) => "upgrade Kiln, or use another model".into(),
         Failure::Library(_) => "reinstall Kiln".into(),
         Failure::Vanished => "check the card with `nvidia-smi`, and reboot".into(),
         Failure::Died(_) => "look in `dmesg` for a lack of memory or a driver fault; if there is none, report it \

@@ -13,15 +13,13 @@ use crate::failure::Failure;
 use crate::select::Version;
 use crate::self_test::Case;
 
-/// Each request but `Cancel` ends with one reply that is not `Working`, `Tokens` or `Logits`.
+/// Each request but `Cancel` ends with one reply that is not `Driver`, `Working`, `Tokens` or `Logits`.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Loads a driver library without starting it. Answered by `Driver`.
-    LoadDriver {
+    /// Streams `Driver` once the library is loaded, so that a hang can be put down to it. Ends with `Cards`.
+    StartDriver {
         library: OsString,
     },
-    /// Answered by `Cards`.
-    StartDriver,
     /// Answered by `Card`.
     Describe {
         ordinal: u32,
@@ -91,7 +89,7 @@ pub struct Card {
 
 impl Reply {
     pub fn ends_request(&self) -> bool {
-        !matches!(self, Self::Working | Self::Tokens(_) | Self::Logits(..))
+        !matches!(self, Self::Driver(_) | Self::Working | Self::Tokens(_) | Self::Logits(..))
     }
 
     pub fn write(&self, to: &mut impl Write) -> io::Result<()> {

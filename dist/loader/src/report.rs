@@ -8,8 +8,8 @@ use serde::Serialize;
 
 use crate::cpu;
 use crate::device::{Device, Hardware, Rejection};
-use crate::install::Install;
-use crate::notice::{Notice, Problem};
+use crate::discovery::Discovery;
+use crate::notice::Problem;
 use crate::probe::{NEVER, Probe};
 
 /// The variables that sway the decision.
@@ -72,61 +72,57 @@ pub struct Choice {
 
 const UNKNOWN: &str = "unknown";
 
-/// Chooses for all devices side by side, among all variants or the one named. The self-test runs even where a pass
-/// is remembered.
-pub fn examine(
-    install: &Install,
-    variant: Option<&str>,
-    notify: impl Fn(Notice) + Send + Sync + 'static,
-) -> Result<Report> {
-    let probe = &Probe { retest: true, ..Probe::new(install, variant, notify)? };
-    let discovery = probe.discover()?;
-    let processor = cpu::detect();
-    let mut devices = discovery.gpus;
-    devices.extend((!probe.named_gpu()).then(|| Device::cpu(processor.clone())));
-    let variants = thread::scope(|scope| {
-        let choose = |device: &mut Device| Ok(device.prepare(probe, &NEVER)?.map(|ready| ready.variant));
-        let running: Vec<_> = devices.iter_mut().map(|device| scope.spawn(move || choose(device))).collect();
-        running.into_iter().map(|thread| thread.join().expect("choosing does not panic")).collect::<Result<Vec<_>>>()
-    })?;
+impl Report {
+    /// Takes each device to its first candidate that passes.
+    pub(crate) fn of(discovery: Discovery, probe: &Probe) -> Result<Self> {
+        let processor = cpu::detect();
+        let mut devices = discovery.gpus;
+        devices.extend(probe.allows_cpu().then(|| Device::cpu(processor.clone())));
+        let variants = thread::scope(|scope| {
+            let choose = |device: &mut Device| Ok(device.prepare(probe, &NEVER)?.map(|ready| ready.variant));
+            let running: Vec<_> = devices.iter_mut().map(|device| scope.spawn(move || choose(device))).collect();
+            running
+                .into_iter()
+                .map(|thread| thread.join().expect("choosing does not panic"))
+                .collect::<Result<Vec<_>>>()
+        })?;
 
-    let value = |name| Some((name, env::var_os(name)?.display().to_string()));
-    let mut report = Report {
-        version: install.version.clone(),
-        target: install.target.clone(),
-        install: install.folder.display().to_string(),
-        environment: VARIABLES.into_iter().filter_map(value).collect(),
-        driver: discovery.driver.map(|driver| DriverReport {
-            library: driver.file.display().to_string(),
-            cuda: driver.cuda.map_or(UNKNOWN.into(), |cuda| cuda.to_string()),
-        }),
-        cpu: CpuReport {
-            name: processor.name,
-            level: processor.level,
-            choice: Choice { variant: None, rejected: vec![] },
-        },
-        gpus: Vec::new(),
-        problems: discovery.problems,
-    };
-    for (device, variant) in devices.into_iter().zip(variants) {
-        let choice = Choice { variant, rejected: device.rejected };
-        report.problems.extend(device.problems);
-        match device.hardware {
-            Hardware::Cpu(_) => report.cpu.choice = choice,
-            Hardware::Gpu { card: Some(card), .. } => {
-                let (compute, memory_mib) = (card.compute.to_string(), card.memory >> 20);
-                report.gpus.push(GpuReport { name: card.name, uuid: card.uuid, compute, memory_mib, choice });
-            }
-            Hardware::Gpu { card: None, .. } => {
-                let [name, uuid, compute] = [UNKNOWN; 3].map(String::from);
-                report.gpus.push(GpuReport { name, uuid, compute, memory_mib: 0, choice });
+        let value = |name| Some((name, env::var_os(name)?.display().to_string()));
+        let mut report = Self {
+            version: probe.install.version.clone(),
+            target: probe.install.target.clone(),
+            install: probe.install.folder.display().to_string(),
+            environment: VARIABLES.into_iter().filter_map(value).collect(),
+            driver: discovery.driver.map(|driver| DriverReport {
+                library: driver.file.display().to_string(),
+                cuda: driver.cuda.map_or(UNKNOWN.into(), |cuda| cuda.to_string()),
+            }),
+            cpu: CpuReport {
+                name: processor.name,
+                level: processor.level,
+                choice: Choice { variant: None, rejected: vec![] },
+            },
+            gpus: Vec::new(),
+            problems: discovery.problems,
+        };
+        for (device, variant) in devices.into_iter().zip(variants) {
+            let choice = Choice { variant, rejected: device.rejected };
+            report.problems.extend(device.problems);
+            match device.hardware {
+                Hardware::Cpu(_) => report.cpu.choice = choice,
+                Hardware::Gpu { card: Some(card), .. } => {
+                    let (compute, memory_mib) = (card.compute.to_string(), card.memory >> 20);
+                    report.gpus.push(GpuReport { name: card.name, uuid: card.uuid, compute, memory_mib, choice });
+                }
+                Hardware::Gpu { card: None, .. } => {
+                    let [name, uuid, compute] = [UNKNOWN; 3].map(String::from);
+                    report.gpus.push(GpuReport { name, uuid, compute, memory_mib: 0, choice });
+                }
             }
         }
+        Ok(report)
     }
-    Ok(report)
-}
 
-impl Report {
     /// Whether some variant works.
     pub fn is_usable(&self) -> bool {
         self.cpu.choice.variant.is_some() || self.gpus.iter().any(|gpu| gpu.choice.variant.is_some())

@@ -122,7 +122,7 @@ impl Engine {
         let (needed, context) = (workload.context(), self.context());
         ensure!(needed <= context, "the benchmark needs a context of {needed}, and it is {context}");
         sampling_is_finite(sampling)?;
-        let (sequences, vocabulary) = (self.options.sequences, self.vocabulary());
+        let (sequences, vocabulary) = (self.probe.options.sequences, self.vocabulary());
         // Each sequence has its own made-up text. `branch` changes it from `depth` on, so that only that much is reused.
         let mut times = |length: usize, branch: usize, limit: usize| -> Result<Vec<Instant>> {
             let token = |sequence: usize, at: usize| {

@@ -60,8 +60,11 @@ impl Case {
             Ok(check::Verdict { error, tolerance }) => {
                 fault(format!("gave wrong numbers, with an error of {error:.1e} where {tolerance:.0e} is allowed"))
             }
-            Err(error) if error.kind == ErrorKind::OutOfMemory => Err(error.into()),
-            Err(error) => fault(format!("failed: {error}")),
+            Err(error) => match error.kind {
+                ErrorKind::Invalid => Err(Failure::Unsupported(error.message)),
+                ErrorKind::OutOfMemory => Err(error.into()),
+                ErrorKind::Fault => fault(format!("failed: {error}")),
+            },
         }
     }
 

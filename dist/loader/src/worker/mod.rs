@@ -82,10 +82,11 @@ const IN_ORDER: &str = "the host sends its requests in order";
 impl Worker {
     fn answer(&mut self, request: Request, host: &mut impl Host) -> Result<Reply, Failure> {
         let outcome = match request {
-            Request::LoadDriver { library } => {
-                return Ok(Reply::Driver(self.driver.insert(Driver::load(&library)?).summary()));
+            Request::StartDriver { library } => {
+                let driver = self.driver.insert(Driver::load(&library)?);
+                host.tell(Reply::Driver(driver.summary()))?;
+                return driver.start().map(Reply::Cards);
             }
-            Request::StartDriver => return self.driver().start().map(Reply::Cards),
             Request::Describe { ordinal } => return self.driver().describe(ordinal).map(Reply::Card),
             Request::LoadVariant { library, card } => self.load(Path::new(&library), card),
             Request::SelfTest { case, threads } => case.run(self.variant.expect(IN_ORDER), self.gpu(), threads),

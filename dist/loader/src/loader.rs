@@ -1,0 +1,79 @@
+//! The way in: a [`Loader`] starts the driver at once, and then becomes an [`Engine`] or a [`Report`].
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use crate::device::Device;
+use crate::discovery::Search;
+use crate::engine::Engine;
+use crate::install::Install;
+use crate::model::Model;
+use crate::notice::Notice;
+use crate::probe::Probe;
+use crate::report::Report;
+use crate::self_test::Case;
+use crate::settings::{self, Settings};
+use crate::{cpu, worker};
+
+/// How to load a model.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The tokens that each sequence can hold. By default, the largest sensible number that fits.
+    pub context: Option<usize>,
+    pub sequences: usize,
+    /// CPU threads. By default, the physical cores that the process may use.
+    pub threads: Option<usize>,
+    /// Use this variant or fail.
+    pub variant: Option<String>,
+    /// Fail instead of falling back to the CPU.
+    pub require_gpu: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { context: None, sequences: 1, threads: None, variant: None, require_gpu: false }
+    }
+}
+
+/// A choice that has begun.
+pub struct Loader {
+    probe: Probe,
+    search: Search,
+}
+
+impl Loader {
+    /// Returns at once, while the driver starts in a worker: call it before other preparations, such as building a
+    /// tokenizer. `notify` hears of each pick, rejection and long wait from here on, from any thread.
+    pub fn start(install: &Install, options: Options, notify: impl Fn(Notice) + Send + Sync + 'static) -> Result<Self> {
+        ensure!(worker::is_prepared(), "this program must call kiln_loader::become_worker_if_asked() first in main");
+        let probe = Probe {
+            install: options.variant.as_ref().map_or_else(|| Ok(install.clone()), |id| install.only(id))?,
+            options,
+            settings: Settings::from_environment()?,
+            home: settings::home(),
+            cases: Case::typical(),
+            retest: false,
+            least_memory: 0,
+            notify: Box::new(notify),
+        };
+        ensure!(probe.allows_gpu() || probe.allows_cpu(), "--require-gpu rules out the CPU variant that was named");
+        Ok(Self { search: Search::begin(&probe)?, probe })
+    }
+
+    /// Picks a variant, tests it and loads a GGUF file. A default context holds at least `needed` tokens, if the model
+    /// was trained on that many.
+    pub fn open(self, model: &Path, needed: usize) -> Result<Engine> {
+        let model = Model::read(model)?;
+        let probe = Probe { cases: model.cases.clone(), least_memory: model.weight_bytes, ..self.probe };
+        let mut devices = self.search.finish(&probe)?.gpus;
+        devices.extend(probe.allows_cpu().then(|| Device::cpu(cpu::detect())));
+        Engine::open(probe, devices, model, needed)
+    }
+
+    /// Chooses for all devices side by side. The self-test runs even where a pass is remembered.
+    pub fn examine(self) -> Result<Report> {
+        let probe = Probe { retest: true, ..self.probe };
+        Report::of(self.search.finish(&probe)?, &probe)
+    }
+}
