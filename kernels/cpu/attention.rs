@@ -3,6 +3,8 @@
 //! The cache is in pages. Within one, the keys are a matrix with a row for each position, and the values a matrix with
 //! a row for each dimension, both in strips. Scoring and mixing are thus the product that F16 weights use.
 
+use std::ops::Range;
+
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -17,24 +19,23 @@ pub const PAGE: usize = 256;
 pub type Column = [f16; LANES];
 
 /// The length of one head's page.
-pub fn page_columns(head_size: usize) -> usize {
-    key_columns(head_size) + head_size.div_ceil(LANES) * PAGE
+pub fn page_columns(key_size: usize, value_size: usize) -> usize {
+    key_columns(key_size) + value_size.div_ceil(LANES) * PAGE
 }
 
-fn key_columns(head_size: usize) -> usize {
-    PAGE / LANES * head_size
+fn key_columns(key_size: usize) -> usize {
+    PAGE / LANES * key_size
 }
 
 /// Stores the key and the value of position `slot` of a page.
 pub fn store(page: &mut [Column], slot: usize, key: &[f32], value: &[f32]) {
     let (keys, values) = page.split_at_mut(key_columns(key.len()));
-    let keys = keys[slot / LANES * key.len()..].chunks_mut(LANES);
-    for ((key, value), (keys, values)) in
-        key.chunks(LANES).zip(value.chunks(LANES)).zip(keys.zip(values.chunks_mut(PAGE)))
-    {
+    for (key, keys) in key.chunks(LANES).zip(keys[slot / LANES * key.len()..].chunks_mut(LANES)) {
         let halves = &mut [f16::ZERO; LANES][..key.len()];
         halves.convert_from_f32_slice(key);
         keys.iter_mut().zip(halves).for_each(|(column, half)| column[slot % LANES] = *half);
+    }
+    for (value, values) in value.chunks(LANES).zip(values.chunks_mut(PAGE)) {
         values[slot][..value.len()].convert_from_f32_slice(value);
     }
 }
@@ -56,37 +57,41 @@ struct Softmax {
 
 impl Mix {
     /// Attends `queries`, which are already scaled, to `pages`, each with its first position. Query `i` sees
-    /// the positions before `horizon(i)`, which never falls as `i` grows.
+    /// the positions `seen(i)`, neither of whose ends falls as `i` grows.
     pub fn attend<'a>(
         &mut self,
         queries: &[f32],
-        head_size: usize,
+        [key_size, value_size]: [usize; 2],
         pages: impl Iterator<Item = (usize, &'a [Column])>,
-        horizon: impl Fn(usize) -> usize,
+        seen: impl Fn(usize) -> Range<usize>,
     ) {
-        let count = queries.len() / head_size;
+        let count = queries.len() / key_size;
         self.sums.clear();
-        self.sums.resize(count * head_size.div_ceil(LANES), Floats::zeroed());
+        self.sums.resize(count * value_size.div_ceil(LANES), Floats::zeroed());
         self.softmax.clear();
         self.softmax.resize(count, Softmax { highest: f32::MIN, total: 0.0 });
         let mut weights = [[Floats::zeroed(); PAGE / LANES]; TILE];
         for (start, page) in pages {
-            let (keys, values) = page.split_at(key_columns(head_size));
-            let visible = |query| horizon(query).saturating_sub(start).min(PAGE);
+            let (keys, values) = page.split_at(key_columns(key_size));
+            let slot = |position: usize| position.saturating_sub(start).min(PAGE);
             for tile in (0..count).step_by(TILE).map(|first| first..count.min(first + TILE)) {
-                let length = visible(tile.end - 1);
-                let strips = length.div_ceil(LANES);
-                for (strip, keys) in keys.chunks(head_size).take(strips).enumerate() {
+                let slots = slot(seen(tile.start).start)..slot(seen(tile.end - 1).end);
+                let strips = slots.start / LANES..slots.end.div_ceil(LANES);
+                for strip in strips.clone() {
                     let scores = &mut [Floats::zeroed(); TILE][..tile.len()];
-                    accumulate(keys, &queries[tile.start * head_size..], head_size, scores);
+                    let keys = &keys[strip * key_size..][..key_size];
+                    accumulate(keys, &queries[tile.start * key_size..], key_size, scores);
                     weights.iter_mut().zip(scores).for_each(|(weights, scores)| weights[strip] = *scores);
                 }
                 for (query, scores) in tile.clone().zip(&mut weights) {
-                    cast_slice_mut(&mut scores[..strips])[visible(query)..].fill(f32::NEG_INFINITY);
-                    self.weigh(query, &mut scores[..strips]);
+                    let (lanes, Range { start, end }) = (cast_slice_mut(&mut scores[..strips.end]), seen(query));
+                    lanes[strips.start * LANES..slot(start)].fill(f32::NEG_INFINITY);
+                    lanes[slot(end)..].fill(f32::NEG_INFINITY);
+                    self.weigh(query, &mut scores[strips.clone()]);
                 }
+                let weights = &cast_slice(&weights)[slots.start..];
                 for (values, sums) in values.chunks(PAGE).zip(self.sums.chunks_mut(count)) {
-                    accumulate(&values[..length], cast_slice(&weights), PAGE, &mut sums[tile.clone()]);
+                    accumulate(&values[slots.clone()], weights, PAGE, &mut sums[tile.clone()]);
                 }
             }
         }
@@ -107,11 +112,12 @@ impl Mix {
         self.softmax[query] = Softmax { highest, total: total * decay.lanes()[0] + added.sum() };
     }
 
-    /// Writes a query's result, from the mixes of all parts of its positions.
-    pub fn merge(parts: &[Self], query: usize, head: &mut [f32]) {
-        let highest = parts.iter().map(|part| part.softmax[query].highest).fold(f32::MIN, f32::max);
+    /// Writes a query's result, from the mixes of all parts of its positions. `sink` is one more score.
+    pub fn merge(parts: &[Self], query: usize, sink: f32, head: &mut [f32]) {
+        let highest = parts.iter().map(|part| part.softmax[query].highest).fold(sink, f32::max);
         let share = |part: &Self| (part.softmax[query].highest - highest).exp();
-        let total: f32 = parts.iter().map(|part| part.softmax[query].total * share(part)).sum();
+        let total =
+            parts.iter().fold((sink - highest).exp(), |sum, part| sum + part.softmax[query].total * share(part));
         head.fill(0.0);
         for part in parts {
             let scale = share(part) / total;

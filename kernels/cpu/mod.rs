@@ -5,6 +5,7 @@
 
 pub mod attention;
 mod block;
+pub mod delta_net;
 pub mod elementwise;
 mod float;
 mod formats;

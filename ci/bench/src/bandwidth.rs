@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::Result;
 use kiln_gguf::Gguf;
 use kiln_model::Plan;
-use kiln_model::plan::Step;
+use kiln_model::plan::Block;
 use memmap2::{Advice, MmapMut};
 
 /// Far more than any cache holds.
@@ -32,16 +32,22 @@ pub fn measure(threads: usize) -> Result<f64> {
 /// The bytes of weights, and of an f16 cache of `depth` positions, that one token reads.
 pub fn bytes_a_token(model: &Path, depth: usize) -> Result<f64> {
     let plan = Plan::read(&Gguf::open(model)?)?;
-    let mut bytes: usize = plan.matrices().skip(1).map(|matrix| matrix.tensor.bytes()).sum();
-    for step in &plan.steps {
-        match step {
-            Step::Attention(step) => bytes += 2 * depth * step.kv_heads * step.head_size * size_of::<u16>(),
-            Step::Experts(step) => {
-                for matrix in [&step.mlp.gate, &step.mlp.up, &step.mlp.down] {
-                    bytes -= matrix.tensor.bytes() / matrix.stack() * (matrix.stack() - step.used);
+    let mut bytes: usize = plan.matrices().map(|matrix| matrix.tensor.bytes()).sum();
+    for block in plan.blocks() {
+        match block {
+            Block::Attention(block) => {
+                bytes +=
+                    2 * depth.min(block.window.unwrap_or(depth)) * block.kv_heads * block.head_size * size_of::<u16>()
+            }
+            Block::LatentAttention(block) => {
+                bytes += depth * (block.latent.rows() + block.rotary_key.rows()) * size_of::<u16>()
+            }
+            Block::Experts(block) => {
+                for matrix in block.mlp.matrices() {
+                    bytes -= matrix.tensor.bytes() / matrix.stack() * (matrix.stack() - block.router.used);
                 }
             }
-            Step::FeedForward(_) => {}
+            _ => {}
         }
     }
     Ok(bytes as f64)

@@ -28,8 +28,7 @@ impl Model {
             path: path::absolute(path)?,
             vocabulary: plan.vocabulary,
             trained_context: plan.trained_context as usize,
-            // The embedding comes first, and need not be among them.
-            weight_bytes: plan.matrices().skip(1).map(|matrix| matrix.tensor.bytes() as u64).sum(),
+            weight_bytes: plan.matrices().map(|matrix| matrix.tensor.bytes() as u64).sum(),
             cases: Case::covering(&plan),
             stamp,
         })

@@ -5,7 +5,7 @@ use std::fmt;
 
 use kiln_abi::{ErrorKind, Gpu, Variant};
 use kiln_gguf::Format;
-use kiln_model::plan::Step;
+use kiln_model::plan::Block;
 use kiln_model::seeded::Recipe;
 use kiln_model::{Family, Plan, check};
 use serde::{Deserialize, Serialize};
@@ -34,12 +34,13 @@ impl Case {
 
     /// A case for each format of a model, with its family's operations and its shape of attention.
     pub fn covering(plan: &Plan) -> Vec<Self> {
-        let formats: BTreeSet<Format> = plan.matrices().map(|matrix| matrix.format()).collect();
+        let formats: BTreeSet<Format> = plan.tables().chain(plan.matrices()).map(|matrix| matrix.format()).collect();
         // Some files of other families have experts too.
-        let has_experts = plan.steps.iter().any(|step| matches!(step, Step::Experts(_)));
+        let has_experts = plan.blocks().any(|block| matches!(block, Block::Experts(_)));
         let families = [plan.family].into_iter().chain(has_experts.then_some(Family::Qwen3Moe));
-        let heads = plan.steps.iter().filter_map(|step| match step {
-            Step::Attention(attention) => Some((attention.head_size, attention.heads / attention.kv_heads)),
+        let heads = plan.steps.iter().filter_map(|step| match &step.block {
+            Block::LatentAttention(attention) => Some((attention.latent.rows(), attention.heads)),
+            Block::Attention(attention) => Some((attention.head_size, attention.heads / attention.kv_heads)),
             _ => None,
         });
         let mut cases = BTreeSet::new();

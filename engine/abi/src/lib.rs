@@ -71,7 +71,8 @@ pub struct Batch<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     pub sequence: u32,
-    /// Where the first token goes. The sequence keeps what lies before, and forgets the rest.
+    /// Where the first token goes. The sequence keeps what lies before, and forgets the rest. A model with windows
+    /// can go back only a little, and one with a recurrent state not at all, but any can start again at 0.
     pub position: u32,
     pub length: u32,
     /// How many tokens, counted from the span's end, want a row of output.

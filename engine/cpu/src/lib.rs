@@ -3,11 +3,10 @@
 //! Each step of a plan is a few stages, and each stage a list of tasks for the [`pool`]. A task owns what it writes, so
 //! results do not depend on the number of threads. The arithmetic is in [`kernels`].
 
-mod attention;
+mod blocks;
 mod cache;
 mod cores;
 mod coverage;
-mod feed_forward;
 #[path = "../../../kernels/cpu/mod.rs"]
 mod kernels;
 mod multiplier;
@@ -23,16 +22,13 @@ use anyhow::{Result, ensure};
 use bytemuck::{Zeroable, cast_slice};
 use kiln_abi::{KernelUse, Options, Span};
 use kiln_gguf::Gguf;
-use kiln_model::plan::Step;
+use kiln_model::plan::{Attention, Block, Keys};
 use kiln_model::{Capacity, Chunk, Engine, Executor, Plan, Rows};
 
-use attention::Attending;
-use cache::Cache;
-use kernels::attention::Mix;
+use blocks::{Memory, Pass, Workspace};
 use kernels::{Dots, Floats, LANES, Words};
-use multiplier::{Multiplier, Outputs, Route};
-use residual::Residual;
-use rotation::Rotation;
+use multiplier::{Multiplier, Route};
+use rotation::Rotations;
 use weights::Weights;
 
 kiln_abi::export!(Engine<Cpu>);
@@ -44,16 +40,8 @@ pub struct Cpu {
     gguf: Gguf,
     plan: Plan,
     /// One for each step.
-    caches: Vec<Cache>,
-    mixes: Vec<Mix>,
+    memories: Vec<Memory>,
     workspace: Workspace,
-}
-
-/// What every step works with.
-struct Workspace {
-    multiplier: Multiplier,
-    residual: Residual,
-    outputs: [Outputs; 3],
 }
 
 type Threads = pool::Pool<Scratch>;
@@ -64,7 +52,7 @@ struct Scratch {
     bytes: Vec<u8>,
     panel: Vec<Words>,
     vectors: Vec<Floats>,
-    queries: Vec<f32>,
+    values: Vec<f32>,
 }
 
 impl Executor for Cpu {
@@ -72,35 +60,31 @@ impl Executor for Cpu {
         let asked = options.threads;
         ensure!(asked <= MAX_THREADS, "{asked} threads were asked for, and the limit is {MAX_THREADS}");
         let mut threads = Threads::new(if asked == 0 { cores::usable() } else { asked as usize })?;
-        let caches = plan.steps.iter().map(|step| Cache::new(step, options)).collect::<Result<_>>()?;
+        let memory = |block| Memory::new(block, chunk_tokens(&plan), options);
+        let memories = plan.blocks().map(memory).collect::<Result<_>>()?;
         let weights = Weights::load(&gguf, &plan, fastest_dots()?, &mut threads)?;
-        let multiplier = Multiplier::new(threads, weights);
-        let workspace = Workspace { multiplier, residual: Residual::default(), outputs: Default::default() };
-        Ok(Self { gguf, plan, caches, mixes: Vec::new(), workspace })
+        Ok(Self { gguf, plan, memories, workspace: Workspace::new(Multiplier::new(threads, weights)) })
     }
 
-    /// Enough tokens to repay the decoding of each strip, for which a mixture needs more.
     fn capacity(&self) -> Capacity {
-        let has_experts = self.plan.steps.iter().any(|step| matches!(step, Step::Experts(_)));
-        Capacity { tokens: if has_experts { 1024 } else { 512 }, outputs: 64 }
+        Capacity { tokens: chunk_tokens(&self.plan), outputs: 64 }
     }
 
     fn run(&mut self, chunk: &Chunk, rows: &mut Rows) -> Result<()> {
-        let Self { gguf, plan, workspace, .. } = self;
-        workspace.residual.embed(gguf, &plan.embedding, &chunk.tokens, &mut workspace.multiplier.threads)?;
-        let steps = plan.steps.len();
-        let last_attention = plan.steps.iter().rposition(|step| matches!(step, Step::Attention(_)));
-        match last_attention.filter(|_| chunk.outputs.len() < chunk.tokens.len()) {
+        self.workspace.start(&self.gguf, &self.plan, &chunk.tokens)?;
+        let steps = self.plan.steps.len();
+        let last_memory = self.memories.iter().rposition(|memory| !matches!(memory, Memory::None));
+        match last_memory.filter(|_| chunk.outputs.len() < chunk.tokens.len()) {
             None => self.run_steps(0..steps, chunk),
-            // Once its last keys and values are stored, a token that wants no output has no more effect.
+            // Once the last step that remembers it has done so, a token that wants no output has no more effect.
             Some(last) => {
                 self.run_steps(0..last, chunk);
-                self.store_only(last, chunk);
+                let next = self.remember(last, chunk);
                 if chunk.outputs.is_empty() {
                     return Ok(());
                 }
-                self.workspace.residual.keep(&chunk.outputs);
-                self.run_steps(last..steps, &only_outputs(chunk));
+                self.workspace.keep(&chunk.outputs);
+                self.run_steps(next..steps, &only_outputs(chunk));
             }
         }
         self.predict(rows);
@@ -114,33 +98,33 @@ impl Executor for Cpu {
 
 impl Cpu {
     fn run_steps(&mut self, steps: Range<usize>, chunk: &Chunk) {
-        let Self { plan, caches, mixes, workspace, .. } = self;
-        let mut rotation = None;
+        let mut rotations = Rotations::new(chunk);
         for index in steps {
-            match &plan.steps[index] {
-                Step::Attention(step) => {
-                    rotation.take_if(|rotation: &mut Rotation| rotation.rope != step.rope);
-                    let rotation = rotation.get_or_insert_with(|| Rotation::new(&step.rope, chunk));
-                    Attending { step, chunk, rotation }.run(&mut caches[index], mixes, workspace);
-                }
-                Step::FeedForward(step) => feed_forward::dense(step, workspace),
-                Step::Experts(step) => feed_forward::mixture(step, workspace),
-            }
+            let step = &self.plan.steps[index];
+            let owner =
+                if let Block::Attention(Attention { keys: Keys::Of(owner), .. }) = step.block { owner } else { index };
+            let pass = Pass { chunk, post: step.post.as_ref(), workspace: &mut self.workspace };
+            pass.run(&step.block, &mut self.memories[owner], &mut rotations);
         }
     }
 
-    /// Fills a step's cache, and leaves the residual stream as it is.
-    fn store_only(&mut self, index: usize, chunk: &Chunk) {
-        if let Step::Attention(step) = &self.plan.steps[index] {
-            let rotation = &Rotation::new(&step.rope, chunk);
-            Attending { step, chunk, rotation }.store_only(&mut self.caches[index], &mut self.workspace);
+    /// Runs as little of a step as fills its memory, and returns the first step that has not run to its end.
+    fn remember(&mut self, index: usize, chunk: &Chunk) -> usize {
+        if let (Block::Attention(block), Memory::Cache(cache)) =
+            (&self.plan.steps[index].block, &mut self.memories[index])
+        {
+            let pass = Pass { chunk, post: None, workspace: &mut self.workspace };
+            pass.store_only(block, cache, Rotations::new(chunk).of(&block.rope));
+            return index;
         }
+        self.run_steps(index..index + 1, chunk);
+        index + 1
     }
 
     /// Appends a row for each token of the residual stream.
     fn predict(&mut self, rows: &mut Rows) {
         let Plan { output, output_norm, vocabulary, .. } = &self.plan;
-        let Workspace { multiplier, residual, outputs: [logits, ..] } = &mut self.workspace;
+        let Workspace { multiplier, residual, outputs: [logits, ..], .. } = &mut self.workspace;
         let input = |token, row: &mut [Floats]| residual.normalized(output_norm, token, row);
         multiplier.multiply([output], &Route::direct(residual.tokens()), &input, [logits]);
         let mut row = Vec::with_capacity(vocabulary.div_ceil(LANES));
@@ -150,6 +134,19 @@ impl Cpu {
             rows.push_logits(&cast_slice(&row)[..*vocabulary]);
         }
     }
+}
+
+/// Enough tokens to repay the decoding of each strip, for which a mixture needs more.
+fn chunk_tokens(plan: &Plan) -> usize {
+    if plan.blocks().any(|block| matches!(block, Block::Experts(_))) { 1024 } else { 512 }
+}
+
+/// Each span of a chunk, with the indices of its tokens.
+fn spans(chunk: &Chunk) -> impl Iterator<Item = (&Span, Range<usize>)> {
+    chunk.spans.iter().scan(0, |next, span| {
+        let first = std::mem::replace(next, *next + span.length as usize);
+        Some((span, first..*next))
+    })
 }
 
 /// The ends of a chunk's spans that want output.
@@ -170,6 +167,13 @@ fn fastest_dots() -> Result<Dots> {
     ensure!(known, "KILN_CPU_DISABLE is {disabled:?}, and can only be vnni or dotprod");
     let usable = |dots: &Dots| dots.is_available() && disabled != dots.name;
     Ok(Dots::ALL.iter().copied().rfind(usable).expect("every CPU has the plain ones"))
+}
+
+/// The items at `indices`, which must ascend.
+fn picked<T>(mut items: impl Iterator<Item = T>, indices: impl Iterator<Item = usize>) -> impl Iterator<Item = T> {
+    let mut passed = 0;
+    indices
+        .map(move |index| items.nth(index - std::mem::replace(&mut passed, index + 1)).expect("there is such an item"))
 }
 
 /// The first `length` elements of a buffer that is reused, and grown if need be. They hold whatever they last did.

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 use kiln_gguf::Format;
-use kiln_model::plan::Matrix;
+use kiln_model::plan::{Matrix, Mlp};
 
 use crate::coverage::Coverage;
 use crate::kernels::{Floats, LANES, Words, elementwise};
@@ -23,6 +23,11 @@ impl Route {
     /// For a matrix that is no stack.
     pub fn direct(inputs: usize) -> [Self; 1] {
         [Self { matrix: 0, inputs: 0..inputs }]
+    }
+
+    /// As many inputs for each matrix of a stack in turn.
+    pub fn each(stack: &Matrix, inputs: usize) -> Vec<Self> {
+        (0..stack.stack()).map(|matrix| Self { matrix, inputs: matrix * inputs..(matrix + 1) * inputs }).collect()
     }
 }
 
@@ -47,6 +52,11 @@ impl Outputs {
 
     pub fn copy_row(&self, input: usize, row: &mut [Floats]) {
         row.iter_mut().zip(self.row(input)).for_each(|(vector, output)| *vector = output);
+    }
+
+    pub fn value(&self, input: usize, index: usize) -> f32 {
+        let (first, stride) = self.places[input];
+        self.vectors[first + index / LANES * stride].lanes()[index % LANES]
     }
 
     /// Fills `values` with a part of one input's output, from value `start` on.
@@ -99,6 +109,7 @@ impl Operands<'_> {
         let inputs = &self.inputs[route.inputs.start * words..route.inputs.end * words];
         kernel.multiply(self.weights.strip(route.matrix, strip), inputs, panel, outputs);
         if let Some(bias) = &matrix.bias {
+            let bias = &bias[route.matrix * matrix.rows()..][..matrix.rows()];
             for output in outputs.as_chunks_mut::<1>().0 {
                 let lanes: &mut [f32] = cast_slice_mut(output);
                 lanes.iter_mut().zip(&bias[strip * LANES..]).for_each(|(value, bias)| *value += bias);
@@ -137,14 +148,14 @@ impl Multiplier {
         });
     }
 
-    /// As [`Multiplier::multiply`], for `silu(gate(input)) * up(input)`.
-    pub fn multiply_gated(&mut self, matrices: [&Matrix; 2], routes: &[Route], input: Input, outputs: &mut Outputs) {
-        let ([gate, up], threads) = self.prepare(matrices, routes, input);
+    /// As [`Multiplier::multiply`], for all of a network but its down matrix.
+    pub fn multiply_gated(&mut self, mlp: &Mlp, routes: &[Route], input: Input, outputs: &mut Outputs) {
+        let ([gate, up], threads) = self.prepare([&mlp.gate, &mlp.up], routes, input);
         threads.for_each(outputs.tasks(gate.weights.matrix, routes), |task, scratch| {
             let ups = first_of(&mut scratch.vectors, task.outputs.len());
             gate.multiply(task.route, task.strip, &mut scratch.panel, task.outputs);
             up.multiply(task.route, task.strip, &mut scratch.panel, ups);
-            elementwise::gate(task.outputs, ups);
+            elementwise::activate(mlp.activation, task.outputs, ups);
         });
     }
 

@@ -3,14 +3,34 @@
 use kiln_model::Chunk;
 use kiln_model::plan::{Pairing, Rope};
 
+/// For the few kinds of rope that a model has.
+pub struct Rotations<'a> {
+    chunk: &'a Chunk,
+    known: Vec<Rotation>,
+}
+
 pub struct Rotation {
-    pub rope: Rope,
+    rope: Rope,
     /// For each token, the cosine of each pair and then its sine.
     turns: Vec<f32>,
 }
 
+impl<'a> Rotations<'a> {
+    pub fn new(chunk: &'a Chunk) -> Self {
+        Self { chunk, known: Vec::new() }
+    }
+
+    pub fn of(&mut self, rope: &Rope) -> &Rotation {
+        let index = self.known.iter().position(|rotation| rotation.rope == *rope).unwrap_or_else(|| {
+            self.known.push(Rotation::new(rope, self.chunk));
+            self.known.len() - 1
+        });
+        &self.known[index]
+    }
+}
+
 impl Rotation {
-    pub fn new(rope: &Rope, chunk: &Chunk) -> Self {
+    fn new(rope: &Rope, chunk: &Chunk) -> Self {
         let mut turns = Vec::with_capacity(2 * rope.frequencies.len() * chunk.tokens.len());
         for (_, position) in chunk.places() {
             let angles = rope.frequencies.iter().map(|frequency| position as f32 * frequency);

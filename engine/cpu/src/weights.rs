@@ -36,15 +36,18 @@ pub fn strip_count(matrix: &Matrix) -> usize {
 }
 
 impl Weights {
-    /// Loads all but the embedding, of which each token reads its one row from the file.
+    /// Loads all but the tables, of which each token reads its one row from the file.
     pub fn load(gguf: &Gguf, plan: &Plan, dots: Dots, threads: &mut Threads) -> Result<Self> {
         let length = |matrix: &Matrix| strip_count(matrix) * matrix.tensor.row_bytes();
         let (mut places, mut total) = (HashMap::new(), 0);
-        let matrices: Vec<_> = plan.matrices().skip(1).collect();
-        for matrix in &matrices {
-            let end = total + matrix.stack() * length(matrix);
-            places.insert(matrix.tensor.name.clone(), total..end);
-            total = end;
+        let mut matrices = Vec::new();
+        for matrix in plan.matrices() {
+            places.entry(matrix.tensor.name.clone()).or_insert_with(|| {
+                let start = total;
+                total += matrix.stack() * length(matrix);
+                matrices.push(matrix);
+                start..total
+            });
         }
 
         let mut strips = Pages::new(total, "the model's weights")?.huge();

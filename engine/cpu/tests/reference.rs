@@ -37,15 +37,44 @@ fn every_format_agrees_and_runs_all_its_kernels() {
     }
 }
 
+/// Each family, and gemma4 again with experts.
+fn families(format: Format) -> impl Iterator<Item = Recipe> {
+    let mixture = Recipe { experts: 4, layers: 2, ..Recipe::new(Family::Gemma4, format) };
+    Family::ALL.iter().map(move |&family| Recipe::new(family, format)).chain([mixture])
+}
+
 #[test]
 fn every_family_agrees_on_ragged_shapes() {
-    for family in [Family::Llama, Family::Qwen2, Family::Qwen3, Family::Qwen3Moe] {
-        for (heads, kv_heads, head_size) in [(7, 1, 22), (3, 3, 80), (2, 1, 256)] {
-            let sizes =
-                Recipe { width: 75, inner: 53, vocabulary: 301, experts: 9, ..Recipe::new(family, Format::F32) };
-            let recipe = Recipe { heads, kv_heads, head_size, layers: 2, ..sizes };
+    for recipe in families(Format::F32) {
+        for (heads, kv_heads, head_size) in [(7, 1, 22), (3, 3, 80), (4, 2, recipe.head_size.max(256))] {
+            let sizes = Recipe { width: 75, inner: 53, vocabulary: 301, experts: recipe.experts * 9 / 4, ..recipe };
+            let recipe = Recipe { heads, kv_heads, head_size, layers: recipe.layers.max(2), ..sizes };
             check(&Case { batches: vec![vec![13, 1, 35], vec![1; 3], vec![2, 25]], ..Case::new(recipe) });
         }
+    }
+}
+
+#[test]
+fn every_family_agrees_when_quantised() {
+    families(Format::Q8_0).for_each(|recipe| drop(check(&Case::feeding(recipe, &[30, 1, 1]))));
+}
+
+/// Windows of less and more than a page, whose rings go round several times.
+#[test]
+fn windows_outlast_their_rings() {
+    for (family, window) in [(Family::GptOss, 100), (Family::Gemma4, 300)] {
+        let sizes =
+            Recipe { width: 32, inner: 16, heads: 2, kv_heads: 1, head_size: 16, ..Recipe::new(family, Format::F32) };
+        check(&Case::feeding(Recipe { window, ..sizes }, &[1900, 1, 1100, 70, 1]));
+    }
+}
+
+/// Tokens that want no output skip the steps after the last that remembers them, whatever its kind.
+#[test]
+fn prompts_end_early_after_any_kind_of_memory() {
+    for (family, layers) in [(Family::Qwen35, 3), (Family::DeepSeek2, 2), (Family::Gemma4, 4)] {
+        let recipe = Recipe { layers, width: 32, inner: 16, head_size: 32, ..Recipe::new(family, Format::F32) };
+        check(&Case { batches: vec![vec![600, 9], vec![1, 5]], outputs: 2, ..Case::new(recipe) });
     }
 }
 

@@ -1,6 +1,6 @@
 //! A plan as it lies on the card: matrices in tiles (see `kernels/cuda/weights/tile.cuh`), vectors and caches.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use kiln_abi::Options;
 use kiln_gguf::Format;
 use kiln_model::Plan;
@@ -131,6 +131,9 @@ impl Weights {
 impl Model {
     /// Reserves room for the model, and returns the jobs that will fill it.
     pub fn place(plan: &Plan, options: &Options, kernels: &Kernels, arena: &mut Arena) -> Result<(Self, Vec<Job>)> {
+        if !kiln_model::Family::ALL[..4].contains(&plan.family) {
+            bail!("CUDA variants cannot run the family {} yet", plan.family);
+        }
         let mut placer = Placer { options, kernels, arena, jobs: Vec::new() };
         let embedding = placer.weights(&[&plan.embedding])?;
         let model = Self {
@@ -168,28 +171,30 @@ struct Placer<'a> {
 
 impl Placer<'_> {
     fn step(&mut self, step: &plan::Step) -> Result<Step> {
-        Ok(match step {
-            plan::Step::Attention(step) => Step::Attention(self.attention(step)?),
-            plan::Step::FeedForward(step) => Step::Mlp(self.mlp(&step.norm, None, &step.mlp)?),
-            plan::Step::Experts(step) => {
-                let weights = self.weights(&[&step.router])?;
-                let router = Router { weights, experts: step.router.rows(), used: step.used };
+        Ok(match &step.block {
+            plan::Block::Attention(step) => Step::Attention(self.attention(step)?),
+            plan::Block::FeedForward(step) => Step::Mlp(self.mlp(&step.norm, None, &step.mlp)?),
+            plan::Block::Experts(step) => {
+                let weights = self.weights(&[&step.router.scores])?;
+                let router = Router { weights, experts: step.router.scores.rows(), used: step.router.used };
                 Step::Mlp(self.mlp(&step.norm, Some(router), &step.mlp)?)
             }
+            _ => bail!("CUDA variants cannot run this model yet"),
         })
     }
 
     fn attention(&mut self, step: &plan::Attention) -> Result<Attention> {
         let plan::Attention { heads, kv_heads, head_size, ref rope, .. } = *step;
+        let own = step.own_keys().expect("the families that run have their own");
         let padded_size = head_size.next_power_of_two().max(64);
         let pages = (self.options.context as usize).div_ceil(PAGE_POSITIONS).next_multiple_of(PAGES_PER_STAGE);
         let page_bytes = 2 * PAGE_POSITIONS * padded_size * size_of::<u16>();
         let mut head_norm = |norm: &Option<plan::Norm>| norm.as_ref().map(|norm| self.norm(norm)).unwrap_or_default();
         Ok(Attention {
             query_norm: head_norm(&step.query_norm),
-            key_norm: head_norm(&step.key_norm),
+            key_norm: head_norm(&own.key_norm),
             norm: self.norm(&step.norm),
-            inputs: self.weights(&[&step.query, &step.key, &step.value])?,
+            inputs: self.weights(&[&step.query, &own.key, &own.value])?,
             output: self.weights(&[&step.output])?,
             cache: self.arena.reserve("cache", self.options.sequences as usize * kv_heads * pages * page_bytes),
             frequencies: self.vector("frequencies", rope.frequencies.clone()),

@@ -191,6 +191,6 @@ impl<R: Read> Reader<R> {
         let format = Format::from_code(self.u32()?).with_context(|| format!("in tensor {name:.80?}"))?;
         let (columns, block) = (shape[0], format.block_values());
         ensure!(columns % block == 0, "tensor {name:.80?} has rows of {columns}, but {format} has blocks of {block}");
-        Ok(Tensor { name, format, shape, offset: self.u64()? })
+        Ok(Tensor { name, format, shape, offset: self.u64()?, runs: None })
     }
 }

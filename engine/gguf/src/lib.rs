@@ -11,6 +11,7 @@ mod writer;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufReader, ErrorKind};
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -39,6 +40,8 @@ pub struct Tensor {
     /// Innermost first, and padded with ones: columns, rows, then stacked matrices.
     pub shape: [usize; 4],
     offset: u64,
+    /// In a selection that is not one stretch: how many rows lie together, and how far it is to the next such run.
+    runs: Option<(usize, usize)>,
 }
 
 impl Tensor {
@@ -48,6 +51,19 @@ impl Tensor {
 
     pub fn bytes(&self) -> usize {
         self.format.bytes_for(self.shape.iter().product())
+    }
+
+    /// A tensor of its own, made of the rows `kept` of every `period`. This takes fused matrices apart.
+    pub fn select(&self, kept: Range<usize>, period: usize) -> Self {
+        let [columns, rows, stack, last] = self.shape;
+        assert!(self.runs.is_none() && kept.end <= period && rows.is_multiple_of(period), "rows of {}", self.name);
+        Self {
+            name: format!("{}[{kept:?} of {period}]", self.name),
+            shape: [columns, rows / period * kept.len(), stack, last],
+            offset: self.offset + (kept.start * self.row_bytes()) as u64,
+            runs: (period < rows * stack * last).then_some((kept.len(), period)),
+            ..*self
+        }
     }
 }
 
@@ -89,9 +105,20 @@ impl Gguf {
     }
 
     /// Fills `bytes` with stored rows of `tensor`, from `first_row` on. Threads may call this at once.
-    pub fn read_rows(&self, tensor: &Tensor, first_row: usize, bytes: &mut [u8]) -> Result<()> {
-        let skipped = first_row * tensor.row_bytes();
-        assert!(skipped + bytes.len() <= tensor.bytes(), "read past the end of {}", tensor.name);
+    pub fn read_rows(&self, tensor: &Tensor, first_row: usize, mut bytes: &mut [u8]) -> Result<()> {
+        let (row_bytes, mut row) = (tensor.row_bytes(), first_row);
+        assert!(row * row_bytes + bytes.len() <= tensor.bytes(), "read past the end of {}", tensor.name);
+        let Some((run, period)) = tensor.runs else { return self.read(tensor, row * row_bytes, bytes) };
+        while !bytes.is_empty() {
+            let rows = run - row % run;
+            let (piece, rest) = bytes.split_at_mut(bytes.len().min(rows * row_bytes));
+            self.read(tensor, (row / run * period + row % run) * row_bytes, piece)?;
+            (row, bytes) = (row + rows, rest);
+        }
+        Ok(())
+    }
+
+    fn read(&self, tensor: &Tensor, skipped: usize, bytes: &mut [u8]) -> Result<()> {
         let start = tensor.offset + skipped as u64;
         match &self.data {
             Data::Memory(all) => bytes.copy_from_slice(&all[start as usize..][..bytes.len()]),

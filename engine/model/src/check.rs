@@ -6,7 +6,7 @@ use kiln_gguf::Format;
 
 use crate::reference::Reference;
 use crate::seeded::Recipe;
-use crate::{Engine, Family, select_top};
+use crate::{Engine, select_top};
 
 /// Limits on a row's error: Σ(logit − reference)² / Σreference².
 pub const HALF_TOLERANCE: f64 = 2e-5;
@@ -65,20 +65,28 @@ impl Case {
     pub fn run(&self, backend: &mut impl Backend, options: &Options) -> Result<Verdict> {
         let mut reference = Engine::<Reference>::open(options)?;
         let mut rng = fastrand::Rng::with_seed(self.recipe.seed);
-        let mut errors = Vec::new();
-        for step in 0..self.batches.len() {
-            let spans = self.spans(step);
+        let draw = |spans: &Vec<Span>| -> Vec<u32> {
             let count = spans.iter().map(|span| span.length).sum();
-            let tokens: Vec<_> = (0..count).map(|_| rng.u32(..self.recipe.vocabulary as u32)).collect();
-            let batch = Batch { tokens: &tokens, spans: &spans, top: 0 };
-            let (found, expected) = (logits(backend, &batch)?, logits(&mut reference, &batch)?);
+            (0..count).map(|_| rng.u32(..self.recipe.vocabulary as u32)).collect()
+        };
+        let spans: Vec<_> = (0..self.batches.len()).map(|step| self.spans(step)).collect();
+        let tokens: Vec<_> = spans.iter().map(draw).collect();
+        let batches: Vec<_> =
+            tokens.iter().zip(&spans).map(|(tokens, spans)| Batch { tokens, spans, top: 0 }).collect();
+
+        let (mut errors, mut found) = (Vec::new(), Vec::new());
+        for batch in &batches {
+            found = logits(backend, batch)?;
+            let expected = logits(&mut reference, batch)?;
             errors.extend(self.rows(&found).zip(self.rows(&expected)).map(|(found, expected)| error(found, expected)));
-            if found.len() != expected.len()
-                || (step + 1 == self.batches.len() && !self.top_agrees(backend, &batch, &found)?)
-            {
-                errors.push(f64::INFINITY);
-            }
+            errors.extend((found.len() != expected.len()).then_some(f64::INFINITY));
         }
+        // The last batch again, which a model that cannot go back that far must reach from the start.
+        let (last, earlier) = batches.split_last().expect("a case has batches");
+        if !last.spans.iter().all(|span| reference.can_resume(span)) {
+            earlier.iter().try_for_each(|batch| backend.forward(batch).map(drop))?;
+        }
+        errors.extend((!self.top_agrees(backend, last, &found)?).then_some(f64::INFINITY));
         Ok(Verdict { error: self.worst(errors), tolerance: self.tolerance(options.gpu.is_some()) })
     }
 
@@ -113,7 +121,7 @@ impl Case {
     /// Rounding can flip a close choice of experts, so a mixture is forgiven one finite row in ten.
     fn worst(&self, mut errors: Vec<f64>) -> f64 {
         errors.sort_by(|a, b| b.total_cmp(a));
-        let may_flip = self.recipe.family == Family::Qwen3Moe && errors[0].is_finite();
+        let may_flip = self.recipe.experts > 0 && errors[0].is_finite();
         errors[if may_flip { errors.len() / 10 } else { 0 }]
     }
 

@@ -5,7 +5,7 @@ use kiln_abi::guest::Open;
 use kiln_abi::{Backend, Batch, Candidate, KernelUse, MAX_TOP, Options, Output, Source, Span};
 use kiln_gguf::Gguf;
 
-use crate::{Plan, select_top};
+use crate::{Plan, Progress, select_top};
 
 const MAX_CONTEXT: u32 = 1 << 24;
 const MAX_SEQUENCES: u32 = 1024;
@@ -60,6 +60,7 @@ impl Chunk {
 #[derive(Debug, Default)]
 pub struct Rows {
     top: usize,
+    cap: Option<f32>,
     logits: Vec<f32>,
     candidates: Vec<Candidate>,
 }
@@ -83,6 +84,13 @@ impl Rows {
     pub fn push_candidates(&mut self, candidates: impl Iterator<Item = Candidate>) {
         self.candidates.extend(select_top(candidates, self.top));
     }
+
+    /// Leaves infinities as they are, so that a fault still shows.
+    fn apply_cap(&mut self) {
+        let Some(cap) = self.cap else { return };
+        let logits = self.logits.iter_mut().chain(self.candidates.iter_mut().map(|candidate| &mut candidate.logit));
+        logits.filter(|logit| logit.is_finite()).for_each(|logit| *logit = cap * (*logit / cap).tanh());
+    }
 }
 
 /// An [`Executor`] as a [`Backend`], ready for [`kiln_abi::export!`].
@@ -90,8 +98,7 @@ pub struct Engine<E> {
     executor: E,
     vocabulary: usize,
     context: u32,
-    /// The positions that each sequence has cached.
-    lengths: Vec<u32>,
+    progress: Vec<Progress>,
     rows: Rows,
 }
 
@@ -114,6 +121,11 @@ impl<E: Executor> Backend for Engine<E> {
 }
 
 impl<E: Executor> Engine<E> {
+    /// Whether `span` could be fed now.
+    pub(crate) fn can_resume(&self, span: &Span) -> bool {
+        self.progress[span.sequence as usize].resume_at(span.position) == span.position
+    }
+
     fn load(options: &Options) -> Result<Self> {
         let Options { context, sequences, .. } = *options;
         ensure!((1..=MAX_CONTEXT).contains(&context), "a context holds 1 to {MAX_CONTEXT} tokens, not {context}");
@@ -126,9 +138,10 @@ impl<E: Executor> Engine<E> {
             Source::Memory(bytes) => Gguf::from_bytes(bytes.to_vec())?,
         };
         let plan = Plan::read(&gguf)?;
-        let vocabulary = plan.vocabulary;
+        let (vocabulary, progress) = (plan.vocabulary, vec![Progress::new(plan.rewind()); sequences as usize]);
+        let rows = Rows { cap: plan.logit_cap, ..Rows::default() };
         let executor = E::load(gguf, plan, options)?;
-        Ok(Self { executor, vocabulary, context, lengths: vec![0; sequences as usize], rows: Rows::default() })
+        Ok(Self { executor, vocabulary, context, progress, rows })
     }
 
     fn validate(&self, batch: &Batch) -> Result<()> {
@@ -139,13 +152,18 @@ impl<E: Executor> Engine<E> {
         for &token in batch.tokens {
             ensure!((token as usize) < vocabulary, "token {token} is outside the vocabulary of {vocabulary}");
         }
-        let mut seen = vec![false; self.lengths.len()];
+        let mut seen = vec![false; self.progress.len()];
         for &Span { sequence, position, length, outputs } in batch.spans {
             let slot = sequence as usize;
             ensure!(slot < seen.len(), "sequence {sequence} was asked for, and there are {}", seen.len());
             ensure!(!std::mem::replace(&mut seen[slot], true), "sequence {sequence} is in the batch twice");
-            let (cached, end) = (self.lengths[slot], u64::from(position) + u64::from(length));
-            ensure!(position <= cached, "sequence {sequence} holds {cached} tokens, and cannot go on from {position}");
+            let (progress, end) = (self.progress[slot], u64::from(position) + u64::from(length));
+            let held = progress.length();
+            ensure!(position <= held, "sequence {sequence} holds {held} tokens, and cannot go on from {position}");
+            ensure!(
+                progress.resume_at(position) == position,
+                "this model cannot go back from {held} tokens to {position}; sequence {sequence} must start again at 0"
+            );
             ensure!(end <= context.into(), "{end} tokens do not fit the context of {context}");
             ensure!(outputs <= length, "a span of {length} tokens cannot give {outputs} rows");
         }
@@ -172,8 +190,9 @@ impl<E: Executor> Engine<E> {
             self.executor.run(&chunk, &mut self.rows)?;
         }
         for span in batch.spans {
-            self.lengths[span.sequence as usize] = span.position + span.length;
+            self.progress[span.sequence as usize].advance(span);
         }
+        self.rows.apply_cap();
         Ok(())
     }
 }

@@ -1,8 +1,12 @@
-//! Model families: each reads its metadata and tensors into a [`Plan`].
+//! Model families: each reads its metadata and tensors into a [`Plan`], with the help of the [`parts`] that they share.
 
+mod deepseek2;
+mod gemma;
+mod gpt_oss;
+mod llama;
+mod parts;
+mod qwen_hybrid;
 mod reader;
-mod rope;
-mod transformer;
 
 use std::fmt;
 
@@ -12,27 +16,47 @@ use kiln_gguf::Gguf;
 use crate::Plan;
 use reader::Reader;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Family {
-    Llama,
-    Qwen2,
-    Qwen3,
-    Qwen3Moe,
+macro_rules! families {
+    ($($family:ident, $name:literal, $plan:path;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum Family {
+            $($family,)*
+        }
+
+        impl Family {
+            pub const ALL: &[Self] = &[$(Self::$family,)*];
+
+            /// Its `general.architecture`.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$family => $name,)*
+                }
+            }
+
+            fn plan(self, reader: Reader) -> Result<Plan> {
+                match self {
+                    $(Self::$family => $plan(reader),)*
+                }
+            }
+        }
+    };
+}
+
+families! {
+    Llama, "llama", llama::plan;
+    Qwen2, "qwen2", llama::plan;
+    Qwen3, "qwen3", llama::plan;
+    Qwen3Moe, "qwen3moe", llama::plan;
+    GptOss, "gpt-oss", gpt_oss::plan;
+    DeepSeek2, "deepseek2", deepseek2::plan;
+    Qwen3Next, "qwen3next", qwen_hybrid::plan;
+    Qwen35, "qwen35", qwen_hybrid::plan;
+    Qwen35Moe, "qwen35moe", qwen_hybrid::plan;
+    Gemma3, "gemma3", gemma::plan3;
+    Gemma4, "gemma4", gemma::plan4;
 }
 
 impl Family {
-    pub const ALL: &[Self] = &[Self::Llama, Self::Qwen2, Self::Qwen3, Self::Qwen3Moe];
-
-    /// Its `general.architecture`.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Llama => "llama",
-            Self::Qwen2 => "qwen2",
-            Self::Qwen3 => "qwen3",
-            Self::Qwen3Moe => "qwen3moe",
-        }
-    }
-
     fn of(gguf: &Gguf) -> Result<Self> {
         let name: &str = gguf.require("general.architecture")?;
         let Some(&family) = Self::ALL.iter().find(|family| family.name() == name) else {
@@ -56,8 +80,9 @@ impl Plan {
         if let Some(parts @ 2..) = gguf.get::<u32>("split.count")? {
             bail!("the model is split into {parts} files; join them with `llama-gguf-split --merge`");
         }
-        let mut reader = Reader::new(gguf, Family::of(gguf)?);
-        let plan = transformer::plan(&mut reader)?;
+        let (family, used) = (Family::of(gguf)?, Default::default());
+        let reader = Reader::new(gguf, family, &used)?;
+        let plan = family.plan(reader)?;
         reader.finish()?;
         Ok(plan)
     }

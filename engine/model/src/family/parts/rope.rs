@@ -7,11 +7,10 @@ use anyhow::{Result, bail, ensure};
 use super::Reader;
 use crate::plan::{Pairing, Rope};
 
-pub fn read(reader: &mut Reader, head_size: usize, pairing: Pairing) -> Result<Rope> {
-    let rotated = reader.count("rope.dimension_count", Some(head_size), head_size)?;
-    ensure!(rotated % 2 == 0, "the model rotates {rotated} values of a head, which are not whole pairs");
-    let base = f64::from(reader.setting("rope.freq_base")?.unwrap_or(10_000f32));
-    let divisors = reader.optional_vector("rope_freqs.weight", rotated / 2)?.unwrap_or(vec![1.0; rotated / 2]);
+pub fn read(reader: Reader, head_size: usize, pairing: Pairing) -> Result<Rope> {
+    let (rotated, base) = size_and_base(reader, head_size, "")?;
+    let divisors = reader.model().optional_values("rope_freqs.weight", &[rotated / 2])?;
+    let divisors = divisors.unwrap_or(vec![1.0; rotated / 2]);
     let factor = reader.setting::<f32>("rope.scaling.factor")?.or(reader.setting("rope.scale_linear")?);
     let factor = f64::from(factor.filter(|&factor| factor != 0.0).unwrap_or(1.0));
     let mut magnitude = f64::from(reader.setting("rope.scaling.attn_factor")?.unwrap_or(1f32));
@@ -32,10 +31,30 @@ pub fn read(reader: &mut Reader, head_size: usize, pairing: Pairing) -> Result<R
     };
     let frequency = |(pair, divisor): (usize, f32)| {
         let share = ((pair as f64 - kept) / (slowed - kept).max(1e-3)).clamp(0.0, 1.0);
-        let plain = base.powf(-2.0 * pair as f64 / rotated as f64) / f64::from(divisor);
+        let plain = plain_frequency(base, rotated, pair) / f64::from(divisor);
         (plain * (1.0 - share + share / factor)) as f32
     };
     let frequencies: Vec<_> = divisors.into_iter().enumerate().map(frequency).collect();
     ensure!(frequencies.iter().all(|frequency| frequency.is_finite()), "the model's RoPE settings are not usable");
     Ok(Rope { frequencies, magnitude: magnitude as f32, pairing })
+}
+
+/// For Gemma's windowed layers, which have settings of their own and are never scaled.
+pub fn windowed(reader: Reader, head_size: usize) -> Result<Rope> {
+    let (rotated, base) = size_and_base(reader, head_size, "_swa")?;
+    let frequencies = (0..rotated / 2).map(|pair| plain_frequency(base, rotated, pair) as f32).collect();
+    Ok(Rope { frequencies, magnitude: 1.0, pairing: Pairing::Halves })
+}
+
+/// How many values of a head are rotated, and the base of their frequencies.
+fn size_and_base(reader: Reader, head_size: usize, suffix: &str) -> Result<(usize, f64)> {
+    let rotated = reader.count(&format!("rope.dimension_count{suffix}"), Some(head_size), head_size)?;
+    ensure!(rotated % 2 == 0, "the model rotates {rotated} values of a head, which are not whole pairs");
+    let base = reader.setting(&format!("rope.freq_base{suffix}"))?.unwrap_or(10_000f32);
+    ensure!(base >= 1.0, "the model's RoPE base is {base}, not 1 or more");
+    Ok((rotated, base.into()))
+}
+
+fn plain_frequency(base: f64, rotated: usize, pair: usize) -> f64 {
+    base.powf(-2.0 * pair as f64 / rotated as f64)
 }
