@@ -158,6 +158,7 @@ fn wgmma_holds_its_factors_and_sums_until_awaited() {
     needs(1, 128, FaultKind::Race, &format!("{fill} ~{fence}~ {multiply} {wait}"));
     needs(1, 128, FaultKind::Race, &format!("{fill} {fence} {multiply} ~{wait}~ st.global.u32 [gt], e1; {wait}"));
     needs(1, 128, FaultKind::Race, &format!("{fill} {fence} {multiply} ~{wait}~ mov.u32 t, 0; {wait}"));
+    needs(1, 128, FaultKind::Race, &format!("{fill} {fence} {multiply} ~mov.b32 y, e0;~ mov.b32 e0, y; {wait}"));
     needs(
         1,
         128,

@@ -1,11 +1,13 @@
 //! Where an instruction's operands are.
 
+use std::ops::Range;
+
 use anyhow::{Context as _, Result, bail, ensure};
 
 use super::Decoder;
 use crate::allocate::Home;
-use crate::memory::{Addresses, Route};
-use crate::run::{Context, Lanes, Place, Predicate, Registers, Row, Slot, per_lane};
+use crate::memory::{Addresses, LOCAL_WINDOW, Route};
+use crate::run::{Context, Lanes, Place, Predicate, Registers, Row, Slot, mask_of, per_lane};
 use crate::syntax::Operand;
 
 /// `[base + offset]`.
@@ -22,6 +24,21 @@ impl Address {
         let bases = registers.get::<u64>(self.base);
         let width = if self.route == Route::Shared { u32::MAX.into() } else { u64::MAX };
         per_lane!(lane => bases[lane].wrapping_add_signed(self.offset) & width)
+    }
+
+    /// The rows of the stack, if every active lane means the same whole words of it. Unoptimised code mostly does.
+    #[inline(always)]
+    pub fn stack_rows(self, context: &Context, bytes: usize) -> Option<Range<usize>> {
+        if !matches!(self.route, Route::Generic | Route::Local) {
+            return None;
+        }
+        let (registers, base) = (&context.registers, context.registers.uniform(self.base));
+        let (low, high) = (registers.row(self.base.low), registers.row(self.base.high));
+        let alike = mask_of(per_lane!(lane => (low[lane] ^ base) | high[lane] == 0));
+        let offset = u64::from(base).wrapping_add_signed(self.offset).wrapping_sub(LOCAL_WINDOW) as usize;
+        let rows = offset / 4..offset / 4 + bytes / 4;
+        let fits = offset.is_multiple_of(bytes) && rows.end <= context.warp.stack.len();
+        (fits && registers.mask & !alike == 0).then_some(rows)
     }
 }
 

@@ -78,6 +78,14 @@ impl Decoder<'_> {
         self.push(Action::Run(specialise(
             #[inline(always)]
             move |context, _| {
+                if FIELD == 4
+                    && let Some(rows) = address.stack_rows(context, BYTES)
+                {
+                    for (row, &target) in context.warp.stack[rows].iter().zip(&targets) {
+                        context.registers.set_row(target, row.0);
+                    }
+                    return Ok(());
+                }
                 let mut staged = [[0; BYTES]; 32];
                 let request = Request::new(address.route, Kind::Read, context.registers.mask);
                 context.transfer(request, ordering, &address.get(&context.registers), &mut staged)?;
@@ -95,6 +103,14 @@ impl Decoder<'_> {
         self.push(Action::Run(specialise(
             #[inline(always)]
             move |context, _| {
+                if FIELD == 4
+                    && let Some(rows) = address.stack_rows(context, BYTES)
+                {
+                    for (row, &source) in context.warp.stack[rows].iter_mut().zip(&sources) {
+                        row.set(context.registers.row(source), context.registers.mask);
+                    }
+                    return Ok(());
+                }
                 let mut staged = [[0; BYTES]; 32];
                 for (index, &source) in sources[..BYTES / FIELD].iter().enumerate() {
                     for (staged, word) in staged.iter_mut().zip(context.registers.row(source)) {

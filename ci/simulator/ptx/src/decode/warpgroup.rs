@@ -40,34 +40,38 @@ impl Holders {
 
 impl Decoder<'_> {
     /// Adds a check before an instruction that computes with a wgmma's sums, or overwrites those or its factors.
-    /// Copies and spills of the sums are left to ptxas, which waits for them.
+    ///
+    /// The low cicc levels copy and spill sums straight after the wgmma. There ptxas inserts a wait, and so does this.
     pub(super) fn guard_held_registers(&mut self) {
         let (instruction, name) = (self.instruction, self.instruction.name());
         if self.holders.of_any.is_empty() || name == "wgmma" {
             return;
         }
         let is_spill = name == "st" && !instruction.opcode.contains("global") && !instruction.opcode.contains("shared");
-        let mut rivals: Vec<usize> = Vec::new();
+        let (mut rivals, mut awaited): (Vec<usize>, Vec<usize>) = Default::default();
         for (position, operand) in instruction.operands.iter().enumerate() {
-            let holders = match operand {
-                Operand::Register(_) | Operand::List(_) if position == 0 => &self.holders.of_any,
-                _ if is_spill || name == "mov" => continue,
-                _ => &self.holders.of_sums,
+            let (holders, found) = match operand {
+                Operand::Register(_) | Operand::List(_) if position == 0 => (&self.holders.of_any, &mut rivals),
+                _ if is_spill || name == "mov" => (&self.holders.of_sums, &mut awaited),
+                _ => (&self.holders.of_sums, &mut rivals),
             };
-            each_register(operand, &mut |register| rivals.extend(holders.get(&register).into_iter().flatten()));
+            each_register(operand, &mut |register| found.extend(holders.get(&register).into_iter().flatten()));
         }
-        if !rivals.is_empty() {
-            self.run(move |context| {
-                let origins = &context.grid.launch.kernel.program.origins;
-                let mut reads = context.warp.products.iter().flatten();
-                reads.find(|read| rivals.contains(&origins[read.step as usize].offset)).map_or(Ok(()), |read| {
-                    let mut fault = context.fault(FaultKind::Race, 0, "race on a register");
-                    let rival = context.grid.launch.kernel.describe(read.step);
-                    fault.message += &format!("; until wgmma.wait_group it belongs to the wgmma at {rival}");
-                    Err(fault)
-                })
-            });
+        if rivals.is_empty() && awaited.is_empty() {
+            return;
         }
+        self.run(move |context| {
+            if context.unfinished_product(&awaited).is_some() {
+                context.warp.products.push_back(Vec::new());
+                context.finish_products(0)?;
+            }
+            context.unfinished_product(&rivals).map_or(Ok(()), |step| {
+                let mut fault = context.fault(FaultKind::Race, 0, "race on a register");
+                let rival = context.grid.launch.kernel.describe(step);
+                fault.message += &format!("; until wgmma.wait_group it belongs to the wgmma at {rival}");
+                Err(fault)
+            })
+        });
     }
 
     pub(super) fn warpgroup(&mut self) -> Result<()> {
@@ -187,6 +191,13 @@ impl Context<'_> {
         )?;
         reads.push(InFlight { addresses: per_lane!(lane => addresses[lane] as u32), mask, bytes: 16, step: self.step });
         Ok(cores)
+    }
+
+    /// The step of a wgmma in flight that is at one of these offsets in the text.
+    fn unfinished_product(&self, offsets: &[usize]) -> Option<u32> {
+        let origins = &self.grid.launch.kernel.program.origins;
+        let mut steps = self.warp.products.iter().flatten().map(|read| read.step);
+        steps.find(|&step| offsets.contains(&origins[step as usize].offset))
     }
 
     fn finish_products(&mut self, newest: usize) -> Outcome {

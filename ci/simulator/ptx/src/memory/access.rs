@@ -239,17 +239,21 @@ impl Context<'_> {
         addresses: &Addresses,
         staged: &mut [[u8; BYTES]; 32],
     ) -> Checked {
-        let (frame, is_local) = (self.warp.local.len() / 32, request.route == Route::Local);
+        let (stack, parameters) = (&mut self.warp.stack, &self.grid.parameters);
+        let (is_local, writes) = (request.route == Route::Local, request.kind == Kind::Write);
         let (window, size) =
-            if is_local { (LOCAL_WINDOW, frame) } else { (PARAMETER_WINDOW, self.grid.parameters.len()) };
+            if is_local { (LOCAL_WINDOW, 4 * stack.len()) } else { (PARAMETER_WINDOW, parameters.len()) };
         for lane in lanes(request.mask) {
             let offset = aligned::<BYTES>(addresses[lane].wrapping_sub(window), lane)?;
-            match (is_local, request.kind == Kind::Write) {
-                _ if offset.saturating_add(BYTES) > size => return Err((lane, Problem::OutOfBounds)),
-                (true, true) => self.warp.local[lane * frame + offset..][..BYTES].copy_from_slice(&staged[lane]),
-                (true, false) => staged[lane].copy_from_slice(&self.warp.local[lane * frame + offset..][..BYTES]),
-                (false, false) => staged[lane].copy_from_slice(&self.grid.parameters[offset..][..BYTES]),
-                (false, true) => return Err((lane, Problem::OutOfBounds)),
+            if offset.saturating_add(BYTES) > size || writes && !is_local {
+                return Err((lane, Problem::OutOfBounds));
+            } else if !is_local {
+                staged[lane].copy_from_slice(&parameters[offset..][..BYTES]);
+                continue;
+            }
+            for (staged, row) in staged[lane].chunks_mut(4).zip(&mut stack[offset / 4..]) {
+                let word = &mut bytemuck::bytes_of_mut(&mut row.0[lane])[offset % 4..][..staged.len()];
+                if writes { word.copy_from_slice(staged) } else { staged.copy_from_slice(word) }
             }
         }
         Ok(())
@@ -271,7 +275,7 @@ impl Context<'_> {
         };
         let (space, place) = match request.route {
             Route::Shared => ("shared", whereabouts(address, self.block.shared.arrays.iter())),
-            Route::Local => ("local", private("the stack", LOCAL_WINDOW, self.warp.local.len() / 32)),
+            Route::Local => ("local", private("the stack", LOCAL_WINDOW, 4 * self.warp.stack.len())),
             Route::Parameter => ("parameter", private("the parameters", PARAMETER_WINDOW, self.grid.parameters.len())),
             Route::Global | Route::Generic => ("global", self.grid.memory.whereabouts(address)),
         };

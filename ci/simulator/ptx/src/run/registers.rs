@@ -44,6 +44,13 @@ pub fn mask_of(truths: [bool; 32]) -> u32 {
 #[repr(align(64))]
 pub struct Row(pub Lanes);
 
+impl Row {
+    #[inline(always)]
+    pub fn set(&mut self, values: Lanes, mask: u32) {
+        if mask == ALL_LANES { self.0 = values } else { blend(&mut self.0, values, mask) }
+    }
+}
+
 /// The byte offset of a row among the warp's own or, with the top bit set, among the kernel's constants.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Slot(u32);
@@ -168,8 +175,7 @@ impl Registers {
 
     #[inline(always)]
     pub fn set_row(&mut self, slot: Slot, values: Lanes) {
-        let row = unsafe { &mut (*self.rows.byte_add(slot.0 as usize)).0 };
-        if self.mask == ALL_LANES { *row = values } else { blend(row, values, self.mask) }
+        unsafe { &mut *self.rows.byte_add(slot.0 as usize) }.set(values, self.mask);
     }
 
     #[inline(always)]

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{ALL_LANES, Context, Lanes, coordinates, has, lanes, per_lane, volume};
+use super::{ALL_LANES, Context, Lanes, Row, coordinates, has, lanes, per_lane, volume};
 use crate::decode::{Action, Meeting};
 use crate::fault::{FaultKind, Outcome};
 use crate::memory::{Clock, Groups, InFlight};
@@ -26,8 +26,8 @@ pub struct Warp {
     pub votes: (u32, u32),
     /// Whether it has looked at something that another thread may change, and so might be spinning.
     pub polled: bool,
-    /// Each thread's local memory, one after another.
-    pub local: Vec<u8>,
+    /// Local memory, a row for each word.
+    pub stack: Vec<Row>,
     pub copies: Groups,
     /// What the wgmma operations in flight read, by group. The last group is still open.
     pub products: VecDeque<Vec<InFlight>>,
@@ -57,7 +57,7 @@ impl Warp {
             index,
             threads: [0, 1, 2].map(|axis| per_lane!(lane => points[lane][axis])),
             present: ALL_LANES >> 32u64.saturating_sub(volume(block) - first),
-            local: vec![0xff; 32 * local_bytes as usize],
+            stack: vec![Row([u32::MAX; 32]); local_bytes as usize / 4],
             ..Self::default()
         }
     }
