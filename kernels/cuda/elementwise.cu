@@ -37,7 +37,7 @@ struct Normalize : Shape {
             residual[i] = values;
             total += squares(values);
         }
-        const float scale = a.norm.scale(sum_block<kThreads>(total));
+        const float scale = a.norm.scale(Team<kThreads>::sum(total));
         Half* const output = a.output + static_cast<int64_t>(blockIdx.x) * a.stride;
 #pragma unroll 2
         for (int i = threadIdx.x; i < count; i += kThreads) {

@@ -48,6 +48,15 @@ __host__ __device__ constexpr int larger(int a, int b) { return a > b ? a : b; }
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
 INLINE float minus_infinity() { return __int_as_float(0xff800000); }
 
+// Divides numbers below 1024 by one of them.
+struct SmallDivisor {
+    int divisor, inverse;
+
+    INLINE explicit SmallDivisor(int by) : divisor(by), inverse((1 << 20) / by + 1) {}
+    INLINE int quotient(int n) const { return n * inverse >> 20; }
+    INLINE int remainder(int n) const { return n - quotient(n) * divisor; }
+};
+
 // Where a token of the chunk belongs.
 struct Place {
     int sequence, position;

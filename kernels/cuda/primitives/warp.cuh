@@ -27,12 +27,19 @@ INLINE float max_lanes(float value) {
     return value;
 }
 
-// Once in a kernel.
+// The first warps of a block.
 template <int Threads>
-INLINE float sum_block(float value) {
-    __shared__ float sums[Threads / 32];
-    value = sum_lanes<32>(value);
-    if (lane_index() == 0) sums[threadIdx.x / 32] = value;
-    __syncthreads();
-    return sum_lanes<Threads / 32>(sums[lane_index() % (Threads / 32)]);
-}
+struct Team {
+    static constexpr int kThreads = Threads;
+
+    static INLINE void sync() { asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory"); }
+
+    // Once in a kernel.
+    static INLINE float sum(float value) {
+        __shared__ float sums[Threads / 32];
+        value = sum_lanes<32>(value);
+        if (lane_index() == 0) sums[threadIdx.x / 32] = value;
+        sync();
+        return sum_lanes<32>(lane_index() < Threads / 32 ? sums[lane_index()] : 0.0f);
+    }
+};

@@ -1,4 +1,4 @@
-// `Slices` slices of a tile in a warp's registers, and their product with one token.
+// An item, which is a tile or half of one that has no head, in a warp's registers, and their product with one token.
 #pragma once
 
 #include "activations.cuh"
@@ -13,15 +13,16 @@ struct DotItem {
     typename Format::Codes::Slice codes[Slices];
     typename Format::Scales::Slice scales;
 
-    INLINE void load(const Format& tile, int item) {
-        UNROLL for (int i = 0; i < Slices; ++i) codes[i] = tile.parts[item * Slices + i].codes.load();
+    INLINE void load(const uint8_t* item) {
+        const Format& tile = *reinterpret_cast<const Format*>(item);
+        UNROLL for (int i = 0; i < Slices; ++i) codes[i] = tile.parts[i].codes.load();
         scales = Format::Scales::load(tile, tile.parts[lane_in_quad()]);
     }
 
-    // The block sums each 16 values of the token, since codes have a zero point, and then waits for all.
-    template <int Threads>
+    // Sums each 16 values of the token, since codes have a zero point, and then waits for all.
+    template <class Workers>
     static INLINE void sum_input(const Half* input, int count, float* sums) {
-        NO_UNROLL for (int i = threadIdx.x; i < count / 16; i += Threads) {
+        NO_UNROLL for (int i = threadIdx.x; i < count / 16; i += Workers::kThreads) {
             float sum = 0.0f;
             UNROLL for (int half = 0; half < 2; ++half) {
                 const uint4 eight = reinterpret_cast<const uint4*>(input)[2 * i + (half ^ i / 4 % 2)];
@@ -30,7 +31,7 @@ struct DotItem {
             }
             sums[i] = sum;
         }
-        __syncthreads();
+        Workers::sync();
     }
 
     // For a quad's two rows. `zeros` is in shared memory.
@@ -59,11 +60,12 @@ template <class Format, int Slices>
 struct DotItem {
     typename Format::Slice slices[Slices];
 
-    INLINE void load(const Format& tile, int item) {
-        UNROLL for (int i = 0; i < Slices; ++i) slices[i] = Format::load(tile, tile.parts[item * Slices + i]);
+    INLINE void load(const uint8_t* item) {
+        const Format& tile = *reinterpret_cast<const Format*>(item);
+        UNROLL for (int i = 0; i < Slices; ++i) slices[i] = Format::load(tile, tile.parts[i]);
     }
 
-    template <int Threads>
+    template <class Workers>
     static INLINE void sum_input(const Half*, int, float*) {}
 
     INLINE float2 dot(const Half* input, const float*, const uint4*) const {

@@ -9,24 +9,18 @@
 #include "primitives/overlap.cuh"
 #include "routing.cuh"
 #include "weights/dot.cuh"
-
-// Divides numbers below 1024 by one of them.
-struct SmallDivisor {
-    int divisor, inverse;
-
-    INLINE explicit SmallDivisor(int by) : divisor(by), inverse((1 << 20) / by + 1) {}
-    INLINE int quotient(int n) const { return n * inverse >> 20; }
-    INLINE int remainder(int n) const { return n - quotient(n) * divisor; }
-};
+#include "weights/supply.cuh"
 
 template <class Format>
 struct Matvec : Shape {
     // Two blocks fit an SM, so that the next kernel can fetch weights while this one runs.
-    static constexpr int kThreads = 512, kBlocksPerSm = HAS_TENSOR_CORES ? 2 : 1, kWarps = kThreads / 32;
-    static constexpr int kSharedBytes = smaller(SHARED_LIMIT, 96 << 10) - (9 << 10);
+    static constexpr int kThreads = 512, kBlocksPerSm = HAS_TENSOR_CORES ? 2 : 1;
+    static constexpr int kSharedBytes = SHARED_LIMIT - (10 << 10);
     static constexpr int kItemsPerTile = sizeof(Format) > 5000 ? 2 : 1, kItemColumns = kTileColumns / kItemsPerTile;
     using Item = DotItem<Format, kSlices / kItemsPerTile>;
-    static constexpr int kTokens = kItemsPerTile;  // For the host.
+    static constexpr int kItemBytes = sizeof(Format) / kItemsPerTile, kWorkers = Supply<kItemBytes>::kWorkers;
+    static constexpr int kRows = Supply<kItemBytes>::kChunkBytes, kTokens = kItemsPerTile;  // For the host.
+    using Workers = Team<32 * kWorkers>;
 
     enum Ending : int {
         kStore,  // As f32.
@@ -48,7 +42,8 @@ struct Matvec : Shape {
         int parts;          // The experts whose results a block sums, each with its own row of input: 1 or `used`.
         int output_stride;  // Between experts that are not summed.
         Turn turn;
-        int burst, ahead, lead;
+        int ring_at, ring_slots;  // In shared memory.
+        int in_flight, lead;
     };
 
     static INLINE void run(const Arguments& a) {
@@ -63,6 +58,8 @@ struct Matvec : Shape {
         __shared__ uint4 zeros;
         if (threadIdx.x == 0) zeros = {};
 
+        Supply<kItemBytes> supply(dynamic_shared<uint8_t>() + a.ring_at, a.ring_slots, items);
+
         load_tables<Format>();
         // A normed input comes straight after the router. Any other leaves a kernel between, so the scores are there.
         const bool weighs = a.routing.scores && !a.norm.weight;
@@ -71,39 +68,30 @@ struct Matvec : Shape {
         else choice.choose_only(blockIdx.y);
         if (weighs) choice.weigh(a.routing);
 
-        const auto tile_of = [&](int item) {
+        const auto locate = [&](int item) {
             const int expert = choice.experts[blockIdx.y + per_part.quotient(item)];
-            return a.tiles + ((expert * a.row_tiles + first_tile) * a.column_tiles + per_part.remainder(item) / kItemsPerTile);
-        };
-        const auto ask_for = [&](int item) {
-            if (item < items && item % kItemsPerTile == 0) prefetch(tile_of(item), sizeof(Format));
+            const Format* const first = a.tiles + (expert * a.row_tiles + first_tile) * a.column_tiles;
+            return reinterpret_cast<const uint8_t*>(first) + per_part.remainder(item) * kItemBytes;
         };
         Item weights;
-        const auto load = [&](int item) { weights.load(*tile_of(item), item % kItemsPerTile); };
-
-        int item = warp_index();
-        load(min(item, items - 1));
-        NO_UNROLL for (int i = 1; i <= a.burst; ++i) ask_for(item + i * kWarps);
-        if (a.norm.weight && blockIdx.x == 0 && item == 0) prefetch(a.norm.weight, columns * sizeof(float));
+        if (!supply.start(weights, items, locate, a.turn, a.in_flight, a.lead, a.parts == 1)) return;
+        if (a.norm.weight && blockIdx.x == 0 && warp_index() == 0) prefetch(a.norm.weight, columns * sizeof(float));
         a.turn.begin();
-        if (items <= a.lead * kWarps) release_successor();
         if (a.norm.weight) normalize_input(a, input, reinterpret_cast<float4*>(sums));
         else copy_input(a, input);
-        __syncthreads();
-        Item::template sum_input<kThreads>(input, a.parts * columns, input_sums);
+        Workers::sync();
+        Item::template sum_input<Workers>(input, a.parts * columns, input_sums);
 
-        while (item < items) {
-            if (items - item <= a.lead * kWarps) release_successor();
-            if (item + a.ahead * kWarps >= (a.burst + 1) * kWarps && a.ahead) ask_for(item + a.ahead * kWarps);
+        NO_UNROLL for (int item = warp_index(); item < items; item += kWorkers) {
+            supply.take(weights, item);
             const int column = per_part.quotient(item) * columns + per_row.remainder(item) * kItemColumns;
             const float2 rows = weights.dot(input + column, input_sums + column / 16, &zeros);
             if (lane_in_quad() == 0) sums[8 * item + quad_index()] = rows;
-            item += kWarps;
-            if (item < items) load(item);
+            supply.move_on(weights, item, items, locate);
         }
-        __syncthreads();
+        Workers::sync();
 
-        NO_UNROLL for (int tile = warp_index(); tile < tile_count; tile += kWarps) {
+        NO_UNROLL for (int tile = warp_index(); tile < tile_count; tile += kWorkers) {
             float upper = 0.0f, lower = 0.0f;
             NO_UNROLL for (int part = 0; part < a.parts; ++part) {
                 const float share = weighs ? choice.shares[part] : 1.0f;
@@ -127,18 +115,26 @@ struct Matvec : Shape {
     static INLINE void normalize_input(const Arguments& a, Half* input, float4* stash) {
         const int count = a.column_tiles * kTileColumns / 4;
         float total = 0.0f;
-#pragma unroll 2
-        for (int i = threadIdx.x; i < count; i += kThreads) {
-            const float4 values = static_cast<const float4*>(a.input)[blockIdx.y * a.input_stride / 4 + i];
-            total += squares(values);
-            stash[i] = values * __ldg(reinterpret_cast<const float4*>(a.norm.weight) + i);
+        constexpr int kAtOnce = HAS_OVERLAP ? 3 : 2;
+        NO_UNROLL for (int first = threadIdx.x; first < count; first += kAtOnce * Workers::kThreads) {
+            float4 values[kAtOnce], weights[kAtOnce];
+            UNROLL for (int j = 0; j < kAtOnce; ++j) {
+                const int i = first + j * Workers::kThreads;
+                values[j] = i < count ? static_cast<const float4*>(a.input)[blockIdx.y * a.input_stride / 4 + i] : float4{};
+                weights[j] = i < count ? reinterpret_cast<const float4*>(a.norm.weight)[i] : float4{};
+            }
+            UNROLL for (int j = 0; j < kAtOnce; ++j) {
+                const int i = first + j * Workers::kThreads;
+                total += squares(values[j]);
+                if (i < count) stash[i] = values[j] * weights[j];
+            }
         }
-        const float scale = a.norm.scale(sum_block<kThreads>(total));
-        NO_UNROLL for (int i = threadIdx.x; i < count; i += kThreads) store_activations(input, 4 * i, stash[i], scale);
+        const float scale = a.norm.scale(Workers::sum(total));
+        NO_UNROLL for (int i = threadIdx.x; i < count; i += Workers::kThreads) store_activations(input, 4 * i, stash[i], scale);
     }
 
     static INLINE void copy_input(const Arguments& a, Half* input) {
-        copy_to_shared<kThreads>(reinterpret_cast<uint4*>(input), static_cast<const uint4*>(a.input),
+        copy_to_shared<Workers::kThreads>(reinterpret_cast<uint4*>(input), static_cast<const uint4*>(a.input),
                                  a.parts * a.column_tiles * kTileColumns / 8);
     }
 

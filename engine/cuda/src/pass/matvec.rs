@@ -12,6 +12,11 @@ const ITEM_BYTES: usize = 64;
 /// Items in a block: the kernel can number up to the first, and past the second would crowd out its successor.
 const MAX_ITEMS: usize = 1023;
 const ENOUGH_ITEMS: usize = 384;
+/// The shared memory that an item's signals take in a ring.
+const SIGNAL_BYTES: usize = 16;
+/// A ring takes what is left of this, so that the next kernel's fits beside it, but at least some slots.
+const HALF_SM_BYTES: usize = 104 << 10;
+const LEAST_SLOTS: usize = 6;
 
 #[derive(Clone, Copy)]
 pub enum Input {
@@ -46,18 +51,27 @@ struct Arguments {
     parts: u32,
     output_stride: u32,
     sibling: u32,
-    burst: u32,
-    ahead: u32,
+    ring_at: u32,
+    ring_slots: u32,
+    in_flight: u32,
     lead: u32,
 }
 
-/// How a block's shared memory is spent.
+/// How a block's shared memory may be spent: on the input, then on sums, then on a ring of weights if there is one.
 struct Budget {
     input_bytes: usize,
+    /// The norm's f32 values, which the sums later replace.
     stash_bytes: usize,
+    chunk_bytes: usize,
     items_per_row: usize,
     /// The most rows of tiles that a block may take; 0 if not even one fits.
     rows: usize,
+}
+
+struct Layout {
+    ring_at: usize,
+    ring_slots: usize,
+    bytes: usize,
 }
 
 impl Budget {
@@ -65,19 +79,25 @@ impl Budget {
         // Halves, and a float for the sum of each 16.
         let input_bytes = parts * weights.stride() * 9 / 4;
         let stash_bytes = if normed { 4 * weights.stride() } else { 0 };
+        let chunk_bytes = kernel.shape.rows as usize;
         let items_per_row = parts * weights.column_tiles() * kernel.shape.tokens as usize;
-        let room = (kernel.shape.shared_bytes as usize).saturating_sub(input_bytes);
-        let items = (room / ITEM_BYTES).min(MAX_ITEMS).min(ENOUGH_ITEMS.max(items_per_row));
-        Self {
-            input_bytes,
-            stash_bytes,
-            items_per_row,
-            rows: if stash_bytes <= room { items / items_per_row } else { 0 },
-        }
+        let ring_bytes = if chunk_bytes > 0 { LEAST_SLOTS * chunk_bytes + MAX_ITEMS * SIGNAL_BYTES } else { 0 };
+        let room = (kernel.shape.shared_bytes as usize).saturating_sub(input_bytes + ring_bytes);
+        let items = (room / ITEM_BYTES).min(MAX_ITEMS).min(crate::knob("ITEMS", ENOUGH_ITEMS).max(items_per_row));
+        let rows = if stash_bytes <= room { items / items_per_row } else { 0 };
+        Self { input_bytes, stash_bytes, chunk_bytes, items_per_row, rows }
     }
 
-    fn shared_bytes(&self, rows: usize) -> usize {
-        self.input_bytes + self.stash_bytes.max(rows * self.items_per_row * ITEM_BYTES)
+    fn layout(&self, rows: usize) -> Layout {
+        let items = rows * self.items_per_row;
+        let ring_at = (self.input_bytes + self.stash_bytes.max(items * ITEM_BYTES)).next_multiple_of(128);
+        if self.chunk_bytes == 0 {
+            return Layout { ring_at, ring_slots: 0, bytes: ring_at };
+        }
+        let fixed = ring_at + items * SIGNAL_BYTES;
+        let ring_slots = ((crate::knob("HALF_SM", HALF_SM_BYTES >> 10) << 10).saturating_sub(fixed) / self.chunk_bytes)
+            .max(LEAST_SLOTS);
+        Layout { ring_at, ring_slots, bytes: fixed + ring_slots * self.chunk_bytes }
     }
 }
 
@@ -124,6 +144,7 @@ impl Pass<'_> {
             // Whole waves of one block for each SM.
             let wave = (self.device.multiprocessors * parts / used).max(1);
             let blocks = segment.row_tiles.div_ceil(budget.rows).next_multiple_of(wave).min(segment.row_tiles);
+            let layout = budget.layout(segment.row_tiles.div_ceil(blocks));
             let arguments = Arguments {
                 tiles: segment.tiles,
                 input,
@@ -139,12 +160,12 @@ impl Pass<'_> {
                 parts: parts as u32,
                 output_stride: output_stride as u32,
                 sibling: (self.beside || index > 0).into(),
-                burst: crate::knob("BURST", 2) as u32,
-                ahead: crate::knob("AHEAD", 1) as u32,
-                lead: crate::knob("LEAD", 3) as u32,
+                ring_at: layout.ring_at as u32,
+                ring_slots: layout.ring_slots as u32,
+                in_flight: crate::knob("FLIGHT", 4) as u32,
+                lead: crate::knob("LEAD", 2) as u32,
             };
-            let shared_bytes = budget.shared_bytes(segment.row_tiles.div_ceil(blocks));
-            kernel.launch_with_shared(self.stream, [blocks, used / parts, 1], shared_bytes, &arguments)?;
+            kernel.launch_with_shared(self.stream, [blocks, used / parts, 1], layout.bytes, &arguments)?;
         }
         Ok(())
     }
