@@ -118,6 +118,12 @@ impl Device {
         probe.raise(&mut self.problems, Problem::of(&subject, failure, &probe.settings));
     }
 
+    /// Lists the only candidate that is left a second time.
+    pub fn repeat_last(&mut self) -> bool {
+        let only = self.candidates.as_mut().filter(|candidates| candidates.len() == 1);
+        only.map(|candidates| candidates.push_back(candidates[0].clone())).is_some()
+    }
+
     pub fn give_up(&mut self) {
         self.candidates = Some(VecDeque::new());
         self.spare = None;

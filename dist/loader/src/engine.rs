@@ -81,7 +81,7 @@ impl Engine {
     /// Runs `request` until it succeeds, on the next candidate after each fault. It must go on from where its last
     /// attempt ended.
     pub(crate) fn persist<T>(&mut self, mut request: impl FnMut(Attempt) -> Result<T, Failure>) -> Result<T> {
-        let (mut gpu_faults, mut saw_nan) = (0, false);
+        let (mut gpu_faults, mut saw_nan, mut repeated) = (0, false, false);
         self.model.ensure_unchanged()?;
         loop {
             if self.serving.is_none() {
@@ -101,6 +101,10 @@ impl Engine {
             let device = &mut self.devices[index];
             if failure == Failure::NotANumber && std::mem::replace(&mut saw_nan, true) && !device.is_gpu() {
                 bail!("the model gives NaN logits on every variant tried, so {} is damaged", self.model.path.display());
+            }
+            // The worker may have been killed from outside, and after the CPU's last variant there is nothing.
+            if matches!(failure, Failure::Died(_)) && !device.is_gpu() && !repeated {
+                repeated = device.repeat_last();
             }
             device.reject(&failure, &self.probe);
             gpu_faults += usize::from(device.is_gpu());

@@ -48,7 +48,7 @@ fn passes_are_remembered_and_failures_are_not() {
     world.become_machine(BLACKWELL);
     assert_says(&world.right_logits(), &["using cuda_v13/sm_120"]);
 
-    // Loading launches nothing that traps here, so only a self-test would come before the pick.
+    // The pass is remembered, so the fault shows only after the pick. Then the pass is forgotten.
     world.become_machine(&format!("{BLACKWELL}fault = 'nan'\nfault_toolkit = 'cuda_v13'"));
     assert_says(&world.right_logits(), &["using cuda_v13/sm_120", "NaN", "using cuda_v12/sm_120"]);
     assert_says(&world.right_logits(), &["self-test", "using cuda_v12/sm_120"]);

@@ -4,7 +4,10 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::{fs, thread};
 
+use kiln_gguf::Format;
 use kiln_machines::{Init, Machine};
+use kiln_model::Family;
+use kiln_model::seeded::Recipe;
 
 use crate::world::{BLACKWELL, PASCAL, World, assert_says, gpu_variants};
 
@@ -137,8 +140,7 @@ fn what_the_user_demands_is_met_or_refused() {
 #[ignore = "needs a dist"]
 fn a_full_card_gets_less_context_and_then_none() {
     let mut world = World::new(BLACKWELL);
-    let large = kiln_model::seeded::Recipe::new(kiln_model::Family::Llama, kiln_gguf::Format::F16);
-    world.write_model(&kiln_model::seeded::Recipe { layers: 4, heads: 16, kv_heads: 16, ..large });
+    world.write_model(&Recipe { layers: 4, heads: 16, kv_heads: 16, ..Recipe::new(Family::Llama, Format::F16) });
     world.become_machine(&BLACKWELL.replace("8192", "128"));
     let notes = world.kiln("run model.gguf hi -n 1 --raw").succeeded().notes;
     assert_says(&notes, &["using cuda_v13/sm_120"]);

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use crate::world::{BLACKWELL, Outcome, Running, World, assert_says};
+use crate::world::{BLACKWELL, Outcome, Running, World, assert_says, target_folder};
 
 /// So long that the worker cannot finish it before it is read.
 const LONG_ANSWER: &str = "run model.gguf hi --raw -n 1000 --temp 1 --seed 1 --threads 1";
@@ -51,6 +51,29 @@ fn a_killed_or_stopped_worker_is_replaced_even_after_an_upgrade() {
     });
     assert_says(&outcome.notes, &["using cpu/", "SIGKILL", "using cpu/"]);
     assert_eq!(outcome.succeeded().text, whole);
+}
+
+#[test]
+#[ignore = "needs a dist"]
+fn the_last_variant_is_restarted_once() {
+    let mut world = World::new("");
+    let mut running = world.set("KILN_VARIANT", "cpu/x86-64-v1").start(LONG_ANSWER);
+    for _ in 0..2 {
+        running.wait_for("using", 1);
+        signal(worker_of(&running), libc::SIGKILL);
+    }
+    assert_says(&running.finish().failed().notes, &["SIGKILL", "using", "SIGKILL", "cannot run the model"]);
+}
+
+#[test]
+#[ignore = "needs a dist"]
+fn another_program_can_embed_the_engine() {
+    let mut world = World::new(BLACKWELL);
+    let kiln = std::mem::replace(&mut world.program, target_folder().join("release/examples/embed"));
+    std::os::unix::fs::symlink(kiln, world.path("kiln")).unwrap();
+    let text = world.kiln("kiln model.gguf 1 5 9").succeeded().text;
+    assert_says(&text, &["using cuda_v13/sm_120"]);
+    assert_eq!(text.lines().filter(|line| line.parse::<u32>().is_ok()).count(), 16, "{text}");
 }
 
 #[test]

@@ -62,7 +62,7 @@ pub struct Running {
     seen: Vec<u8>,
 }
 
-fn target_folder() -> &'static Path {
+pub fn target_folder() -> &'static Path {
     Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap()
 }
 
@@ -116,15 +116,8 @@ impl World {
     pub fn own_library(&mut self, variant: &str) -> PathBuf {
         let (shared, own) = (self.program.canonicalize().unwrap(), self.path("install"));
         if !own.exists() {
-            assert!(
-                Command::new("cp")
-                    .arg("-r")
-                    .arg(shared.ancestors().nth(2).unwrap())
-                    .arg(&own)
-                    .status()
-                    .unwrap()
-                    .success()
-            );
+            let copy = Command::new("cp").arg("-r").args([shared.ancestors().nth(2).unwrap(), &own]).status();
+            assert!(copy.unwrap().success());
             self.program = own.join("bin/kiln");
         }
         own.join("lib/kiln").join(variant).join("libkiln.so")
