@@ -1,6 +1,6 @@
 //! Quantised blocks as they lie in memory: one block from each row of a strip, side by side.
 //!
-//! A block keeps the fields and the size that it has in the file, but each word (or 16-bit field) is followed by the
+//! A block keeps the fields and the size that it has in the file, but each word (or narrower field) is followed by the
 //! same word of the strip's other rows. One load therefore fetches a field for every row, and a format's decoder is
 //! written as if for one row, with a row in each lane.
 
@@ -24,6 +24,8 @@ pub trait Quantised: 'static {
     const LARGEST: u8;
     /// The code that stands for zero; `None` in formats that have minimums instead.
     const ZERO: Option<u8>;
+    /// How many single bytes the block starts with.
+    const BYTES: usize = 0;
     /// Where the block's 16-bit fields are. The rest is read as 32-bit words.
     const HALVES: Range<usize>;
     /// Where the block has words of one bit per weight, for [`Block::flags`].
@@ -55,6 +57,11 @@ impl Block<'_> {
     #[inline(always)]
     pub fn word(self, offset: usize) -> Words {
         self.read(offset)
+    }
+
+    #[inline(always)]
+    pub fn u8(self, offset: usize) -> Words {
+        Words::widen(&std::array::from_fn(|lane| self.0[offset][lane].into()))
     }
 
     #[inline(always)]
@@ -91,7 +98,8 @@ pub fn interleave<F: Quantised>(rows: &[u8], row_bytes: usize, block: &mut [Byte
     let bytes = F::FORMAT.block_bytes();
     let block = &mut block[..bytes];
     for (lane, row) in rows.chunks(row_bytes).take(LANES).enumerate() {
-        for words in [0..F::HALVES.start, F::HALVES.end..bytes] {
+        fill_lane::<1>(&row[..F::BYTES], lane, block);
+        for words in [F::BYTES..F::HALVES.start, F::HALVES.end..bytes] {
             fill_lane::<4>(&row[words.clone()], lane, &mut block[words]);
         }
         fill_lane::<2>(&row[F::HALVES], lane, &mut block[F::HALVES]);

@@ -16,7 +16,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-pub use format::{Format, IQ3_S_GRID, IQ4_VALUES, k_scale_and_min};
+pub use format::{Format, codebook};
 pub use value::{FromValue, Strings, Value};
 pub use writer::Writer;
 

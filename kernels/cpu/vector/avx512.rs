@@ -4,8 +4,6 @@ use std::arch::{asm, x86_64::*};
 
 use bytemuck::{cast_slice, must_cast as cast};
 
-use super::Codebook;
-
 pub type Int = __m512i;
 pub type Float = __m512;
 
@@ -44,15 +42,17 @@ primitives! {
     };
 
     /// Permutes 64 entries at a time and blends by the upper bits, which is several times faster than gathering.
-    fn look_up_halves(a: Int, table: &Codebook) -> Int = {
-        let table: &[Int] = cast_slice(&table.0);
-        let part = |index: usize| _mm512_permutex2var_epi16(table[2 * index], a, table[2 * index + 1]);
+    fn look_up_halves(a: Int, table: &[u16]) -> Int = {
         let by = |bit: i16, clear, set| {
             _mm512_mask_blend_epi16(_mm512_test_epi16_mask(a, _mm512_set1_epi16(bit)), clear, set)
         };
-        let low = by(128, by(64, part(0), part(1)), by(64, part(2), part(3)));
-        let high = by(128, by(64, part(4), part(5)), by(64, part(6), part(7)));
-        by(256, low, high)
+        let mut found = splat(0);
+        for (page, table) in (0..).zip(cast_slice::<_, [Int; 8]>(table)) {
+            let part = |index: usize| _mm512_permutex2var_epi16(table[2 * index], a, table[2 * index + 1]);
+            let reaches = _mm512_cmpge_epu16_mask(a, _mm512_set1_epi16(256 * page));
+            found = _mm512_mask_blend_epi16(reaches, found, by(128, by(64, part(0), part(1)), by(64, part(2), part(3))));
+        }
+        found
     };
 
     /// Only where [`has_fused_dot`].

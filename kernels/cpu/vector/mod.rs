@@ -135,29 +135,36 @@ impl Words {
         Floats(both!(isa::to_float: self))
     }
 
+    /// Each lane's low half as an f16, converted.
+    #[inline(always)]
+    pub fn halves_to_floats(self) -> Floats {
+        let words: [u32; LANES] = cast(self);
+        f16::widen(&std::array::from_fn(|lane| f16::from_bits(words[lane] as u16)))
+    }
+
     /// Replaces each byte, which must be below 16, by that entry of `table`.
     #[inline(always)]
     pub fn look_up_bytes(self, table: [u8; 16]) -> Self {
         Self(both!(isa::look_up_bytes: self; table))
     }
 
-    /// Replaces each half by the entry of `table` that its low nine bits name.
+    /// Replaces each half by the entry of `table` that it names.
     #[inline(always)]
-    pub fn look_up_halves(self, table: &Codebook) -> Self {
-        Self(both!(isa::look_up_halves: self; table))
+    pub fn look_up_halves<const N: usize>(self, table: &Table<N>) -> Self {
+        Self(both!(isa::look_up_halves: self; &table.0))
     }
 }
 
-/// A table for [`Words::look_up_halves`].
+/// A table for [`Words::look_up_halves`], whose length is a power of two from 256 on.
 #[repr(C, align(64))]
-pub struct Codebook(pub [u16; 512]);
+pub struct Table<const N: usize>(pub [u16; N]);
 
 /// The primitive of [`Words::look_up_halves`], for levels that have no instruction for it.
 #[cfg(not(target_feature = "avx512bw"))]
 #[inline(always)]
-pub fn look_up_each_half(indices: isa::Int, table: &Codebook) -> isa::Int {
+pub fn look_up_each_half(indices: isa::Int, table: &[u16]) -> isa::Int {
     let indices: [u16; LANES] = cast(indices);
-    cast::<[u16; LANES], _>(std::array::from_fn(|half| table.0[usize::from(indices[half] & 511)]))
+    cast::<[u16; LANES], _>(std::array::from_fn(|half| table[usize::from(indices[half]) % table.len()]))
 }
 
 impl Floats {

@@ -3,7 +3,7 @@
 
 // It has the members of a Quantized format, with nothing to scale.
 struct F16 {
-    static constexpr int kBlockValues = 1, kBlockBytes = 2;
+    static constexpr int kBlockValues = 1, kBlockBytes = 2, kTableBytes = 0;
     using Codes = Plane<16>;
     using Slice = Codes::Slice;
     struct Head {};
@@ -34,7 +34,7 @@ struct F16 {
         return rows;
     }
 
-    static INLINE uint32_t code(const uint8_t* block, int) { return block[0] | block[1] << 8; }
+    static INLINE uint32_t code(const uint8_t* block, int) { return half_at(block, 0); }
 
     template <class Format>
     INLINE void pack(const Source<Format>& source) {

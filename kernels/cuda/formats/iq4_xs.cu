@@ -2,11 +2,11 @@
 #include "weights/kernels.cuh"
 #include "weights/quantized.cuh"
 
-struct IQ4_XS : Quantized<Iq4Codes, GroupScales<32>> {
-    static constexpr int kBlockValues = 256, kBlockBytes = 136, kScaleAt = 0;
+struct IQ4_XS : Quantized<Iq4Codes, GroupScales<32, Less<32>>> {
+    static constexpr int kBlockValues = 256, kBlockBytes = 136;
     static INLINE uint32_t code(const uint8_t* block, int i) { return field<4, 16>(block + 8, i); }
-    static INLINE int group_scale(const uint8_t* block, int i) {
-        return static_cast<int>(field<4, 1>(block + 4, i / 32) | field<2, 1>(block + 2, i / 32) << 4) - 32;
+    static INLINE uint32_t group_scale(const uint8_t* block, int i) {
+        return field<4, 1>(block + 4, i / 32) | field<2, 1>(block + 2, i / 32) << 4;
     }
 };
 

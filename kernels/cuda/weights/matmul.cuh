@@ -18,7 +18,7 @@ struct Matmul : Shape {
 
     // As many stages as fit, since few tokens need many bytes of weights in flight.
     static constexpr int kAlignment = 1024, kStageBytes = sizeof(Stage) + Warps * Rows::kStageBytes;
-    static constexpr int kFitting = (SHARED_LIMIT / BlocksPerSm - kAlignment - 2048) / kStageBytes;
+    static constexpr int kFitting = (SHARED_LIMIT / BlocksPerSm - kAlignment - 2048 - Format::kTableBytes) / kStageBytes;
     static constexpr int kAhead = HAS_ASYNC_COPY ? larger(1, smaller(kFitting - Sums::kStagesInUse, Tokens < 128 ? 6 : 2)) : 1;
     static constexpr int kStages = kAhead + Sums::kStagesInUse, kSharedBytes = kStages * kStageBytes + kAlignment;
 

@@ -15,7 +15,7 @@ template <class Format>
 struct Matvec : Shape {
     // Two blocks fit an SM, so that the next kernel can fetch weights while this one runs.
     static constexpr int kThreads = 512, kBlocksPerSm = HAS_TENSOR_CORES ? 2 : 1;
-    static constexpr int kSharedBytes = SHARED_LIMIT - (10 << 10);
+    static constexpr int kSharedBytes = SHARED_LIMIT - (8 << 10) - larger(2 << 10, Format::kTableBytes);
     static constexpr int kItemsPerTile = sizeof(Format) > 5000 ? 2 : 1, kItemColumns = kTileColumns / kItemsPerTile;
     using Item = DotItem<Format, kSlices / kItemsPerTile>;
     static constexpr int kItemBytes = sizeof(Format) / kItemsPerTile, kWorkers = Supply<kItemBytes>::kWorkers;

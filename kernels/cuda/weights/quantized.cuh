@@ -10,6 +10,10 @@ struct Quantized : ScalesOfSlice::Head {
     using Codes = CodesOfSlice;
     using Scales = ScalesOfSlice;
     using Head = typename Scales::Head;
+    static constexpr int kTableBytes = Codes::kTableBytes;
+
+    // The f16 that scales a whole block. Most formats start with it.
+    static INLINE uint32_t unit(const uint8_t* block) { return half_at(block, 0); }
 
     struct Part {
         Codes codes;
@@ -27,15 +31,17 @@ struct Quantized : ScalesOfSlice::Head {
     // The weights of pair `pair % 4` of step `pair / 4`.
     static INLINE Pair decode(const Slice& slice, int pair) {
         const int at = Codes::first_bit(pair % 2), step = pair / 4;
-        const Pair codes = Pair::integers(slice.codes.bits(pair, Pair::carrier(at)), at, Codes::kZero);
-        const Pair values = codes.flipped(slice.codes.signs(pair)), factor = slice.scales.factor(step).both(pair % 2);
+        Pair values = Pair::integers(slice.codes.bits(pair, Pair::carrier(at)), at, Codes::kZero);
+        if constexpr (Codes::kHasSigns) values = values.flipped(slice.codes.signs(pair));
+        const Pair factor = slice.scales.factor(step).both(pair % 2);
         if constexpr (Scales::kHasTerm) return values.times_plus(factor, slice.scales.term(step).both(pair % 2));
         else return values * factor;
     }
 
     // Its codes alone, as subnormal halves.
     static INLINE Pair bare(const typename Codes::Slice& codes, int pair) {
-        return Pair::from_halves(codes.bits(pair, 0)).flipped(codes.signs(pair));
+        if constexpr (Codes::kHasSigns) return Pair::from_halves(codes.signed_bits(pair));
+        else return Pair::from_halves(codes.bits(pair, 0));
     }
 
     // A slice's product with a token for both rows, from each step's products of bare codes and sum of the token.
@@ -49,8 +55,9 @@ struct Quantized : ScalesOfSlice::Head {
             float sum = step_sums[step];
             if (kTogether == 2) product.x += products[step + 1].x, product.y += products[step + 1].y, sum += step_sums[step + 1];
             const float2 factor = scales.factor(step).floats();
-            rows.x += factor.x * (product.x * (1 << (24 - Codes::first_bit(0))) - Codes::kZero * sum);
-            rows.y += factor.y * (product.y * (1 << (24 - Codes::first_bit(1))) - Codes::kZero * sum);
+            const float offset = Codes::kZero ? Codes::kZero * sum : 0.0f;
+            rows.x += factor.x * (product.x * (1 << (24 - Codes::first_bit(0))) - offset);
+            rows.y += factor.y * (product.y * (1 << (24 - Codes::first_bit(1))) - offset);
             if constexpr (Scales::kHasTerm) {
                 const float2 term = scales.term(step).floats();
                 rows.x += term.x * sum, rows.y += term.y * sum;

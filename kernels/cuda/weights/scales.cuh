@@ -37,42 +37,126 @@ struct BlockScales {
     }
 };
 
-// An f16 for the block at `Format::kScaleAt`, times the signed `Format::group_scale` of each `Group` values.
-template <int Group>
-struct GroupScales {
-    static constexpr int kGroup = Group, kWords = kSliceColumns / Group / 2;
-    static constexpr bool kHasTerm = false;
-    struct Head {
-        uint32_t block[8];
-    };
-    struct alignas(4 * kWords) Bytes {
-        uint32_t words[kWords];
-    };
-    Bytes groups[8];
+// Q4_1 and Q5_1: an f16 scale and an f16 minimum at the start of each block of 32.
+template <int Zero>
+struct BlockScalesAndMinimums {
+    static constexpr int kGroup = 32;
+    static constexpr bool kHasTerm = true;
+    struct Head {};
+    uint4 numbers[8];  // Two scales, then their minimums.
 
     struct Slice {
-        uint32_t block;
-        Bytes groups;
+        uint4 numbers;
 
-        INLINE Pair factor(int step) const {
-            const int group = step * 16 / Group;
-            const uint32_t bytes = spread_bytes(groups.words[group / 2], group % 2, group % 2 + 2, Pair::carrier(0));
-            return Pair::integers(bytes, 0, 128) * Pair::from_halves(block);
+        INLINE Pair factor(int step) const { return Pair::from_halves(step < 2 ? numbers.x : numbers.y); }
+        INLINE Pair term(int step) const {
+            return factor(step).times_plus(Pair::power_of_two(Zero), Pair::from_halves(step < 2 ? numbers.z : numbers.w));
         }
     };
 
     template <class Part>
+    static INLINE Slice load(const Head&, const Part& part) {
+        return {part.scales.numbers[quad_index()]};
+    }
+
+    template <class Format>
+    INLINE void pack(const Source<Format>& source, Head&) {
+        const int i = lane_in_quad();
+        reinterpret_cast<uint32_t*>(numbers)[lane_index()] = source.halves(i % 2 * 32, i / 2 * 2);
+    }
+};
+
+// A number of 4 or 8 bits for each `Group` values of a slice.
+template <int Group, int Bits>
+struct GroupNumbers {
+    static constexpr int kCount = kSliceColumns / Group, kRowBits = kCount * Bits, kWords = larger(kRowBits / 16, 1);
+
+    // A quad's, with a row in each half of a word.
+    struct alignas(4 * kWords) Slice {
+        uint32_t words[kWords];
+
+        // Adds `width` bits of a step's number, from bit `from` on, to `rest`, starting at bit `at` of each half.
+        INLINE uint32_t insert(int step, int from, int width, int at, uint32_t rest) const {
+            const int first = step * 16 / Group * Bits + from;
+            return move_bits(words[first / 16], first % 16, width, at, rest);
+        }
+
+        // Those bits as an integer, less `zero`.
+        INLINE Pair integer(int step, int from, int width, int zero) const {
+            return Pair::integers(insert(step, from, width, 0, Pair::carrier(0)), 0, zero);
+        }
+    };
+    alignas(16) uint8_t bytes[kTileRows * kRowBits / 8];
+
+    INLINE Slice load() const {
+        if constexpr (kRowBits > 8) return reinterpret_cast<const Slice*>(bytes)[quad_index()];
+        else return {spread_bytes(reinterpret_cast<const uint16_t*>(bytes)[quad_index()], 0, 1, 0)};
+    }
+
+    template <class Format, class Number>
+    INLINE void pack(const Source<Format>& source, Number number) {
+        constexpr int kPerWord = kCount / kWords;
+        if (lane_in_quad() >= kWords) return;
+        uint32_t word = 0;
+        NO_UNROLL for (int i = 0; i < kPerWord; ++i) {
+            word |= source.of_rows((lane_in_quad() * kPerWord + i) * Group, number) << i * Bits;
+        }
+        if constexpr (kRowBits > 8) reinterpret_cast<Slice*>(bytes)[quad_index()].words[lane_in_quad()] = word;
+        else reinterpret_cast<uint16_t*>(bytes)[quad_index()] = static_cast<uint16_t>(word | word >> 8);
+    }
+};
+
+// The block's `Format::unit`, and a `Format::group_scale(block, i)` of `Rule::kBits` for each `Group` values, which
+// `Rule::multiple` turns into a multiple of the unit.
+template <int Group, class Rule>
+struct GroupScales {
+    static constexpr int kGroup = Group;
+    static constexpr bool kHasTerm = false;
+    using Numbers = GroupNumbers<Group, Rule::kBits>;
+    struct Head {
+        uint32_t units[8];
+    };
+    Numbers numbers;
+
+    struct Slice {
+        uint32_t unit;
+        typename Numbers::Slice numbers;
+
+        INLINE Pair factor(int step) const { return Rule::multiple(numbers, step) * Pair::from_halves(unit); }
+    };
+
+    template <class Part>
     static INLINE Slice load(const Head& head, const Part& part) {
-        return {head.block[quad_index()], part.scales.groups[quad_index()]};
+        return {head.units[quad_index()], part.scales.numbers.load()};
     }
 
     template <class Format>
     INLINE void pack(const Source<Format>& source, Head& head) {
-        const auto biased = [](const uint8_t* bytes, int i) -> uint32_t { return Format::group_scale(bytes, i) + 128; };
-        const int word = lane_in_quad(), column = 2 * Group * word;
-        if (word == 0 && source.slice() == 0) head.block[quad_index()] = source.halves(0, Format::kScaleAt);
-        if (word >= kWords) return;
-        groups[quad_index()].words[word] = source.of_rows(column, biased) | source.of_rows(column + Group, biased) << 8;
+        const auto unit = [](const uint8_t* block, int) { return Format::unit(block); };
+        if (lane_in_quad() == 0 && source.slice() == 0) head.units[quad_index()] = source.of_rows(0, unit);
+        numbers.pack(source, [](const uint8_t* block, int i) { return Format::group_scale(block, i); });
+    }
+};
+
+// A rule for GroupScales: the number less `Zero`.
+template <int Zero>
+struct Less {
+    static constexpr int kBits = 8;
+
+    template <class Numbers>
+    static INLINE Pair multiple(const Numbers& numbers, int step) {
+        return numbers.integer(step, 0, 8, Zero);
+    }
+};
+
+// A rule for GroupScales: 2n + 1, where n is the number's low `Width` bits.
+template <int Width>
+struct Odd {
+    static constexpr int kBits = 4;
+
+    template <class Numbers>
+    static INLINE Pair multiple(const Numbers& numbers, int step) {
+        return Pair::integers(numbers.insert(step, 0, Width, 1, Pair::carrier(0) | 0x00010001), 0, 0);
     }
 };
 

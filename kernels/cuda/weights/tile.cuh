@@ -21,12 +21,17 @@ INLINE Fragment decode_step(const typename Format::Slice& slice, int step) {
 
 // Fills the shared tables of a format that has any. A barrier must follow.
 template <class Format>
-INLINE void load_tables() {}
+INLINE void load_tables() {
+    if constexpr (Format::kTableBytes > 0) Format::Codes::load_table();
+}
 
 // The column in its slice of a lane's value. Its row is `pair % 2`.
 INLINE int column_of(int pair, int member) { return pair / 4 * 16 + lane_in_quad() * 4 + (pair & 2) + member; }
 
 __device__ const uint8_t kZeroBlock[256] = {};
+
+// The two bytes at `at`, which need not be aligned.
+INLINE uint32_t half_at(const uint8_t* bytes, int at) { return bytes[at] | bytes[at + 1] << 8; }
 
 // What a packing thread sees of the file: one slice of its quad's two rows. Past the matrix's edges, blocks are zero.
 template <class Format>
@@ -54,7 +59,7 @@ struct Source {
     }
 
     INLINE uint32_t halves(int column, int at) const {
-        return of_rows(column, [&](const uint8_t* block, int) -> uint32_t { return block[at] | block[at + 1] << 8; });
+        return of_rows(column, [&](const uint8_t* block, int) { return half_at(block, at); });
     }
 };
 
@@ -63,6 +68,17 @@ template <int Bits, int Run>
 INLINE uint32_t field(const uint8_t* bytes, int i) {
     constexpr int kPerByte = 8 / Bits;
     return bytes[i / (Run * kPerByte) * Run + i % Run] >> (i / Run % kPerByte * Bits) & ((1 << Bits) - 1);
+}
+
+// Two bytes of a word, each under the high byte of a half of `carrier`.
+INLINE uint32_t spread_bytes(uint32_t word, int first, int second, uint32_t carrier) {
+    return __byte_perm(word, carrier, 0x5050 | second << 8 | first);
+}
+
+// Adds `width` bits of each half of a word, from bit `from` on, to `rest`, starting at bit `at` of each half.
+INLINE uint32_t move_bits(uint32_t word, int from, int width, int at, uint32_t rest) {
+    if (width == 8 && at == 0) return spread_bytes(word, from / 8, from / 8 + 2, rest);
+    return insert_masked(from < at ? word << (at - from) : word >> (from - at), 0x00010001u * ((1 << width) - 1) << at, rest);
 }
 
 // `Bits` bits of each value of a slice. The members of a pair have the same place in the two halves of a word.
@@ -82,9 +98,7 @@ struct alignas(16) Plane {
 
         // Adds a pair's bits to `rest`, starting at bit `at` of each half.
         INLINE uint32_t insert(int pair, int at, uint32_t rest) const {
-            const uint32_t word = words[pair / kPairsPerWord];
-            const int shift = position(pair) - at;
-            return insert_masked(shift < 0 ? word << -shift : word >> shift, 0x00010001u * ((1 << Bits) - 1) << at, rest);
+            return move_bits(words[pair / kPairsPerWord], position(pair), Bits, at, rest);
         }
     };
 
@@ -118,8 +132,3 @@ struct alignas(16) Plane {
         }
     }
 };
-
-// Two bytes of a word, each under the high byte of a half of `carrier`.
-INLINE uint32_t spread_bytes(uint32_t word, int first, int second, uint32_t carrier) {
-    return __byte_perm(word, carrier, 0x5050 | second << 8 | first);
-}

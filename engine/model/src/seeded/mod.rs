@@ -120,13 +120,9 @@ impl Model<'_> {
         self.writer.set("tokenizer.ggml.eos_token_id", Value::Integer(2));
     }
 
-    /// Uniform, with a standard deviation of 1.
-    fn noise(&mut self) -> f32 {
-        (self.rng.f32() - 0.5) * 12f32.sqrt()
-    }
-
     fn values(&mut self, name: &str, shape: &[usize], mean: f32, spread: f32) {
-        let values: Vec<_> = (0..shape.iter().product()).map(|_: usize| mean + spread * self.noise()).collect();
+        let values: Vec<_> =
+            (0..shape.iter().product()).map(|_: usize| mean + spread * blocks::noise(&mut self.rng)).collect();
         self.writer.tensor(&format!("{}{name}", self.prefix), Format::F32, shape, bytemuck::cast_slice(&values));
     }
 
@@ -142,10 +138,7 @@ impl Model<'_> {
     fn matrix(&mut self, name: &str, format: Format, shape: &[usize], gain: f32) {
         let format = if shape[0].is_multiple_of(format.block_values()) { format } else { Format::F16 };
         let spread = gain / (shape[0] as f32).sqrt();
-        let mut bytes = vec![0; format.bytes_for(shape.iter().product())];
-        for block in bytes.chunks_mut(format.block_bytes()) {
-            self.block(format, spread, block);
-        }
+        let bytes = blocks::weights(&mut self.rng, format, shape.iter().product(), spread);
         self.writer.tensor(&format!("{}{name}.weight", self.prefix), format, shape, &bytes);
     }
 }
