@@ -164,6 +164,7 @@ impl Engine {
                 context: count(context, "tokens of context")?,
                 sequences: count(self.probe.options.sequences, "sequences")?,
                 threads: self.probe.threads(),
+                rewind: self.model.rewind,
             };
             match link.call(&request, &wait) {
                 Ok(_) => return Ok(context),

@@ -16,6 +16,7 @@ pub struct Model {
     pub trained_context: usize,
     /// The bytes of the matrices that a device must hold.
     pub weight_bytes: u64,
+    pub rewind: u32,
     pub cases: Vec<Case>,
     stamp: Option<[u64; 4]>,
 }
@@ -29,6 +30,7 @@ impl Model {
             vocabulary: plan.vocabulary,
             trained_context: plan.trained_context as usize,
             weight_bytes: plan.matrices().map(|matrix| matrix.tensor.bytes() as u64).sum(),
+            rewind: plan.rewind(),
             cases: Case::covering(&plan),
             stamp,
         })

@@ -38,6 +38,8 @@ pub enum Request {
         context: u32,
         sequences: u32,
         threads: u32,
+        /// The model's [`Plan::rewind`](kiln_model::Plan::rewind).
+        rewind: u32,
     },
     /// Streams `Logits` for the tokens from `from` on.
     Logits {

@@ -148,6 +148,10 @@ impl Engine {
             speed.decode_tokens_per_s = rate(generate, decode[1], decode[generate + 1]);
         }
         if prompt > 0 {
+            if depth > 0 {
+                // Not every model can go back from the decode run's end.
+                times(depth, 0, 1)?;
+            }
             let prefill = times(depth + prompt, 1, 1)?;
             speed.prefill_tokens_per_s = rate(prompt, prefill[0], prefill[1]);
         }

@@ -1,64 +1,87 @@
 //! The self-test: small seeded models, shaped after the model about to load, held against the reference.
+//!
+//! A format's kernels are the same in every family, so formats and operations are tested apart, and a pass serves
+//! many models.
 
 use std::collections::BTreeSet;
 use std::fmt;
 
 use kiln_abi::{ErrorKind, Gpu, Variant};
 use kiln_gguf::Format;
-use kiln_model::plan::Block;
+use kiln_model::check::{self, Verdict};
+use kiln_model::plan::{Block, Experts, FeedForward};
 use kiln_model::seeded::Recipe;
-use kiln_model::{Family, Plan, check};
+use kiln_model::{Family, Plan};
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;
 
-/// One seeded model. It names all that decides which kernels a model runs.
+/// Smaller heads run the same kernels.
+const LEAST_HEAD_SIZE: usize = 32;
+
+/// One seeded model. Families and formats go by their names.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Case {
-    family: String,
-    format: String,
-    head_size: usize,
-    /// Query heads for each key head.
-    group: usize,
+    subject: Subject,
+    experts: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+enum Subject {
+    /// Every product with matrices of this format, and with up matrices of that one.
+    Format { format: String, up: String },
+    /// All that a family does, in F16, where quantisation noise cannot hide a mistake.
+    Operations { family: String, head_size: usize },
+}
+
+impl Subject {
+    fn format(format: Format, up: Format) -> Self {
+        Self::Format { format: format.to_string(), up: up.to_string() }
+    }
+
+    fn operations(family: Family, head_size: usize) -> Self {
+        Self::Operations { family: family.to_string(), head_size: head_size.max(LEAST_HEAD_SIZE) }
+    }
 }
 
 impl Case {
-    fn new(family: Family, format: Format, head_size: usize, group: usize) -> Self {
-        Self { family: family.to_string(), format: format.to_string(), head_size, group }
-    }
-
-    /// The cases for when there is no model: the most common kind of file.
+    /// The cases for when there is no model: those of the most common kind of file.
     pub fn typical() -> Vec<Self> {
-        [Format::Q4_K, Format::Q6_K].map(|format| Self::new(Family::Llama, format, 128, 2)).into()
+        let formats = [Format::Q4_K, Format::Q6_K].map(|format| Subject::format(format, format));
+        let subjects = formats.into_iter().chain([Subject::operations(Family::Llama, 128)]);
+        subjects.map(|subject| Self { subject, experts: false }).collect()
     }
 
-    /// A case for each format of a model, with its family's operations and its shape of attention.
+    /// A case for each format of a model, and for each size of its heads.
     pub fn covering(plan: &Plan) -> Vec<Self> {
-        let formats: BTreeSet<Format> = plan.tables().chain(plan.matrices()).map(|matrix| matrix.format()).collect();
-        // Some files of other families have experts too.
-        let has_experts = plan.blocks().any(|block| matches!(block, Block::Experts(_)));
-        let families = [plan.family].into_iter().chain(has_experts.then_some(Family::Qwen3Moe));
-        let heads = plan.steps.iter().filter_map(|step| match &step.block {
-            Block::LatentAttention(attention) => Some((attention.latent.rows(), attention.heads)),
-            Block::Attention(attention) => Some((attention.head_size, attention.heads / attention.kv_heads)),
-            _ => None,
-        });
-        let mut cases = BTreeSet::new();
-        for (family, (head_size, group)) in families.flat_map(|family| heads.clone().map(move |head| (family, head))) {
-            cases.extend(formats.iter().map(|&format| Self::new(family, format, head_size, group)));
+        let formats = plan.tables().chain(plan.matrices()).map(|matrix| matrix.format());
+        let mut subjects: BTreeSet<_> = formats.map(|format| Subject::format(format, format)).collect();
+        let (mut experts, mut unlike) = (false, None);
+        for block in plan.blocks() {
+            experts |= matches!(block, Block::Experts(_));
+            match block {
+                Block::Attention(block) => _ = subjects.insert(Subject::operations(plan.family, block.head_size)),
+                Block::LatentAttention(block) => {
+                    subjects.insert(Subject::operations(plan.family, block.latent.rows()));
+                }
+                Block::FeedForward(FeedForward { mlp, .. }) | Block::Experts(Experts { mlp, .. })
+                    if mlp.gate.format() != mlp.up.format() =>
+                {
+                    // These are not fused, whichever the two formats are.
+                    unlike = Some(Subject::format(mlp.gate.format(), mlp.up.format()));
+                }
+                _ => {}
+            }
         }
-        cases.into_iter().collect()
+        subjects.into_iter().chain(unlike).map(|subject| Self { subject, experts }).collect()
     }
 
     /// Runs the case in this process.
     pub fn run(&self, variant: Variant, gpu: Option<Gpu>, threads: u32) -> Result<(), Failure> {
-        let case = check::Case::thorough(self.recipe());
-        let model = case.recipe.generate();
-        let options = kiln_abi::Options { threads, ..case.options(&model, gpu) };
         let fault = |text: String| Err(Failure::Fault(format!("the self-test ({self}) {text}")));
-        match variant.open(&options).and_then(|mut session| case.run(&mut session, &options)) {
+        match self.verdict(variant, gpu, threads) {
             Ok(verdict) if verdict.passed() => Ok(()),
-            Ok(check::Verdict { error, tolerance }) => {
+            Ok(Verdict { error, tolerance }) => {
                 fault(format!("gave wrong numbers, with an error of {error:.1e} where {tolerance:.0e} is allowed"))
             }
             Err(error) => match error.kind {
@@ -69,12 +92,26 @@ impl Case {
         }
     }
 
+    fn verdict(&self, variant: Variant, gpu: Option<Gpu>, threads: u32) -> kiln_abi::Result<Verdict> {
+        let case = check::Case::thorough(self.recipe());
+        let model = case.recipe.generate();
+        let options = kiln_abi::Options { threads, ..case.options(&model, gpu) };
+        case.run(&mut variant.open(&options)?, &options)
+    }
+
     fn recipe(&self) -> Recipe {
-        let recipe = Recipe::new(named(Family::ALL, &self.family), named(Format::ALL, &self.format));
-        // The fewest key heads whose queries fill whole blocks, as they do in real models.
-        let kv_heads = [1, 2, 4].into_iter().find(|count| (count * self.group * self.head_size).is_multiple_of(256));
-        let kv_heads = kv_heads.unwrap_or(1);
-        Recipe { heads: kv_heads * self.group, kv_heads, head_size: self.head_size, ..recipe }
+        match &self.subject {
+            Subject::Format { format, up } => {
+                let family = if self.experts { Family::Qwen3Moe } else { Family::Llama };
+                Recipe { up_format: named(Format::ALL, up), ..Recipe::new(family, named(Format::ALL, format)) }
+            }
+            Subject::Operations { family, head_size } => {
+                let recipe = Recipe::new(named(Family::ALL, family), Format::F16);
+                // All experts are used. Rounding may flip a choice, and a later layer would spread that to every row.
+                let experts = if self.experts || recipe.experts > 0 { 3 } else { 0 };
+                Recipe { head_size: *head_size, width: 128, inner: 64, experts, experts_used: 3, ..recipe }
+            }
+        }
     }
 }
 
@@ -84,7 +121,12 @@ fn named<T: Copy + fmt::Display>(all: &[T], name: &str) -> T {
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}, {}, heads of {} in groups of {}", self.family, self.format, self.head_size, self.group)
+        match &self.subject {
+            Subject::Format { format, up } if format == up => f.write_str(format),
+            Subject::Format { format, up } => write!(f, "{format} beside {up}"),
+            Subject::Operations { family, head_size } => write!(f, "{family}, heads of {head_size}"),
+        }?;
+        f.write_str(if self.experts { ", with experts" } else { "" })
     }
 }
 
@@ -94,11 +136,29 @@ mod tests {
 
     use super::*;
 
+    fn cases(recipe: Recipe) -> Vec<Case> {
+        Case::covering(&Plan::read(&Gguf::from_bytes(recipe.generate()).unwrap()).unwrap())
+    }
+
     #[test]
-    fn every_format_of_a_model_is_tested_with_its_operations() {
-        let recipe = Recipe { wide_format: Format::Q6_K, ..Recipe::new(Family::Qwen2, Format::Q4_K) };
-        let plan = Plan::read(&Gguf::from_bytes(recipe.generate()).unwrap()).unwrap();
-        let expected = [Format::Q4_K, Format::Q6_K].map(|format| Case::new(Family::Qwen2, format, 64, 2));
-        assert_eq!(Case::covering(&plan), expected);
+    fn every_format_and_operation_of_a_model_has_a_case() {
+        let names = |recipe| cases(recipe).iter().map(Case::to_string).collect::<Vec<_>>().join("; ");
+        let recipe = Recipe { up_format: Format::Q6_K, ..Recipe::new(Family::Qwen2, Format::Q4_K) };
+        assert_eq!(names(recipe), "Q4_K; Q6_K; qwen2, heads of 64; Q4_K beside Q6_K");
+        let recipe = Recipe::new(Family::GptOss, Format::F32);
+        assert_eq!(names(recipe), "F32, with experts; gpt-oss, heads of 64, with experts");
+    }
+
+    /// A case that a sound variant fails would leave its users with nothing.
+    #[test]
+    fn a_sound_variant_passes_every_case() {
+        let families = Family::ALL.iter().map(|&family| Recipe::new(family, Format::Q8_0));
+        let formats = [Family::Llama, Family::Qwen3Moe]
+            .map(|family| Format::ALL.iter().map(move |&format| Recipe::new(family, format)));
+        let all: BTreeSet<_> =
+            families.chain(formats.into_iter().flatten()).flat_map(cases).chain(Case::typical()).collect();
+        for case in all {
+            assert_eq!(case.run(Variant::linked(&kiln_cpu::KILN_VARIANT), None, 1), Ok(()));
+        }
     }
 }

@@ -90,11 +90,12 @@ impl Worker {
             Request::Describe { ordinal } => return self.driver().describe(ordinal).map(Reply::Card),
             Request::LoadVariant { library, card } => self.load(Path::new(&library), card),
             Request::SelfTest { case, threads } => case.run(self.variant.expect(IN_ORDER), self.gpu(), threads),
-            Request::OpenModel { model, context, sequences, threads } => {
+            Request::OpenModel { model, context, sequences, threads, rewind } => {
                 self.session = None;
                 let model = Source::File(Path::new(&model));
                 let options = Options { model, context, sequences, threads, gpu: self.gpu() };
-                self.session = Some(Session::new(self.variant.expect(IN_ORDER).open(&options)?, sequences as usize));
+                let backend = self.variant.expect(IN_ORDER).open(&options)?;
+                self.session = Some(Session::new(backend, sequences as usize, rewind));
                 Ok(())
             }
             Request::Logits { tokens, from, step } => self.session().logits(&tokens, from, step, host),

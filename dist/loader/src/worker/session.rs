@@ -2,6 +2,7 @@
 //! trip to the host.
 
 use kiln_abi::{Backend, Batch, Output, Span};
+use kiln_model::Progress;
 use kiln_sampling::Sampling;
 
 use crate::failure::Failure;
@@ -22,12 +23,14 @@ pub struct Session<B> {
     backend: B,
     /// The tokens whose keys and values each sequence holds.
     cached: Vec<Vec<u32>>,
+    progress: Vec<Progress>,
     prompt_part: usize,
 }
 
 impl<B: Backend> Session<B> {
-    pub fn new(backend: B, sequences: usize) -> Self {
-        Self { backend, cached: vec![Vec::new(); sequences], prompt_part: PROMPT_PART }
+    pub fn new(backend: B, sequences: usize, rewind: u32) -> Self {
+        let progress = vec![Progress::new(rewind); sequences];
+        Self { backend, cached: vec![Vec::new(); sequences], progress, prompt_part: PROMPT_PART }
     }
 
     /// Feeds all of `tokens`, and sends the logits of those from `from` on.
@@ -71,12 +74,13 @@ impl<B: Backend> Session<B> {
         Ok(())
     }
 
-    /// Keeps what a sequence shares with `text`, and feeds all but the last part of the rest. That part is never
-    /// empty, since it has to give the first logits.
+    /// Keeps what a sequence shares with `text`, if the model can go back there, and feeds all but the last part of
+    /// the rest. That part is never empty, since it has to give the first logits.
     fn catch_up(&mut self, sequence: usize, text: &[u32], host: &mut impl Host) -> Result<(), Failure> {
         let shared = self.cached[sequence].iter().zip(&text[..text.len() - 1]).take_while(|(a, b)| a == b).count();
-        self.cached[sequence].truncate(shared);
-        let mut parts = text[shared..].chunks(self.prompt_part);
+        let kept = self.progress[sequence].resume_at(shared as u32) as usize;
+        self.cached[sequence].truncate(kept);
+        let mut parts = text[kept..].chunks(self.prompt_part);
         parts.next_back();
         for part in parts {
             self.feed(&[(sequence, part)], 0, 1)?;
@@ -97,6 +101,7 @@ impl<B: Backend> Session<B> {
         let tokens: Vec<_> = parts.iter().flat_map(|&(_, part)| part).copied().collect();
         let output = self.backend.forward(&Batch { tokens: &tokens, spans: &spans, top: top as u32 })?;
         parts.iter().for_each(|&(sequence, part)| self.cached[sequence].extend(part));
+        spans.iter().for_each(|span| self.progress[span.sequence as usize].advance(span));
         Ok(output)
     }
 }
@@ -146,10 +151,14 @@ mod tests {
     }
 
     fn session() -> Session<Counted> {
-        let model = Recipe::new(Family::Llama, Format::F32).generate();
+        session_of(Family::Llama, u32::MAX)
+    }
+
+    fn session_of(family: Family, rewind: u32) -> Session<Counted> {
+        let model = Recipe::new(family, Format::F32).generate();
         let model = kiln_abi::Source::Memory(&model);
         let options = kiln_abi::Options { model, context: 64, sequences: 2, threads: 1, gpu: None };
-        Session { prompt_part: 3, ..Session::new(Counted(Engine::open(&options).unwrap(), 0), 2) }
+        Session { prompt_part: 3, ..Session::new(Counted(Engine::open(&options).unwrap(), 0), 2, rewind) }
     }
 
     /// The answer to the last of `prompts`.
@@ -170,6 +179,16 @@ mod tests {
         assert_eq!(answer(&mut chat, &[&second], 5), answer(&mut session(), &[&second], 5));
         assert_eq!(chat.backend.1, 3 + 4, "the last token of the answer and two more, then four steps");
         assert_eq!(answer(&mut chat, &[&[1, 5, 6]], 5), answer(&mut session(), &[&[1, 5, 6]], 5));
+    }
+
+    #[test]
+    fn a_recurrent_model_goes_on_from_its_end_or_starts_again() {
+        let session = || session_of(Family::Qwen35, 0);
+        let mut chat = session();
+        let second = [&[1, 5, 9][..], &answer(&mut chat, &[&[1, 5, 9]], 2), &[20]].concat();
+        assert_eq!(answer(&mut chat, &[&second], 1), answer(&mut session(), &[&second], 1));
+        assert_eq!(chat.backend.1, second.len(), "no token was fed twice");
+        assert_eq!(answer(&mut chat, &[&[1, 5, 6]], 3), answer(&mut session(), &[&[1, 5, 6]], 3));
     }
 
     #[test]

@@ -28,7 +28,7 @@ fn a_fault_in_mid_answer_loses_and_repeats_nothing() {
         assert_says(&outcome.notes, &["using cuda_v13/sm_120", cause, "Fix: ", next]);
         assert!(!outcome.notes.contains(&format!("[after 0] {next}")), "{outcome:#?}");
         assert_eq!(outcome.text, whole, "{fault}");
-        assert_eq!(world.passes(), 1, "the pass of cuda_v13 is forgotten, and its successor's kept");
+        assert_eq!(world.passes(), 2, "the passes of cuda_v13 are forgotten, and its successor's kept");
     }
 }
 
@@ -61,7 +61,7 @@ fn a_new_format_is_tested_when_it_comes_and_an_unwritable_home_does_no_harm() {
     world.right_logits();
     world.write_model(&Recipe { wide_format: Format::Q6_K, ..Recipe::new(Family::Llama, Format::F16) });
     world.kiln("run model.gguf hi --raw -n 1").succeeded();
-    assert!(world.passes() > 1);
+    assert!(world.passes() > 2);
 
     world.set("KILN_HOME", world.path("model.gguf/home"));
     assert_says(&world.kiln("run model.gguf hi --raw -n 1").succeeded().notes, &["using cuda_v13/sm_120"]);
