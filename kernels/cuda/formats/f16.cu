@@ -11,6 +11,7 @@ struct F16 {
         Codes codes;
     };
     struct Scales {
+        static constexpr int kGroup = 32;
         struct Slice {};
         static INLINE Slice load(const F16&, const Part&) { return {}; }
     };
@@ -29,9 +30,7 @@ struct F16 {
     }
 
     static INLINE float2 weigh(Scales::Slice, const float2 (&products)[kSteps], const float*) {
-        float2 rows = {};
-        UNROLL for (float2 product : products) rows.x += product.x, rows.y += product.y;
-        return rows;
+        return {products[0].x + products[2].x, products[0].y + products[2].y};
     }
 
     static INLINE uint32_t code(const uint8_t* block, int) { return half_at(block, 0); }

@@ -6,8 +6,9 @@
 
 #if HAS_TENSOR_CORES
 
-// Decoding every weight would be slower than memory. So tensor cores take the bare codes, and the eight columns of
-// their product keep each 32 values of the token apart: lane `t` of a quad gets the sums of slice `t`, and scales those.
+// Decoding every weight would be slower than memory. So tensor cores take the bare codes, and the sums are scaled.
+// The eight columns of the other operand are the token's eight runs of 32 values, and each product keeps the column
+// that belongs to its codes. That leaves the sums of slice `t` with lane `t` of each quad.
 template <class Format, int Slices>
 struct DotItem {
     typename Format::Codes::Slice codes[Slices];
@@ -34,21 +35,20 @@ struct DotItem {
         Workers::sync();
     }
 
-    // For a quad's two rows. `zeros` is in shared memory.
-    INLINE float2 dot(const Half* input, const float* input_sums, const uint4* zeros) const {
-        const int column = lane_index() % 8;
-        const void* const own = input + 32 * column + lane_index() / 8 * 8;
-        float sums[2][4] = {};  // Of even and of odd steps.
-        UNROLL for (int group = 0; group < 2 * Slices; ++group) {
-            const uint4 b = load_matrices(column == group ? own : zeros);
-            UNROLL for (int odd = 0; odd < 2; ++odd) {
+    // For a quad's two rows.
+    INLINE float2 dot(const Half* input, const float* input_sums) const {
+        constexpr int kTogether = Format::Scales::kGroup / 16;
+        const uint4 b = load_matrices(input + lane_index() % (2 * Slices) * 32 + lane_index() / 8 * 8);
+        float2 by_step[kSteps] = {};
+        UNROLL for (int step = 0; step < Slices * kSteps; step += kTogether) {
+            float sums[4] = {};
+            UNROLL for (int i = step; i < step + kTogether; ++i) {
                 Fragment bare;
-                UNROLL for (int i = 0; i < 4; ++i) bare.pairs[i] = Format::bare(codes[group / 2], group % 2 * 8 + odd * 4 + i);
-                mma(sums[odd], bare, odd ? b.z : b.x, odd ? b.w : b.y);
+                UNROLL for (int j = 0; j < 4; ++j) bare.pairs[j] = Format::bare(codes[i / kSteps], i % kSteps * 4 + j);
+                mma(sums, bare, i % 2 ? b.z : b.x, i % 2 ? b.w : b.y);
             }
+            if (step / kSteps == lane_in_quad()) by_step[step % kSteps] = {sums[step / 2 % 2], sums[2 + step / 2 % 2]};
         }
-        float2 by_step[kSteps];
-        UNROLL for (int step = 0; step < kSteps; ++step) by_step[step] = {sums[step % 2][step / 2], sums[step % 2][2 + step / 2]};
         const float2 rows = Format::weigh(scales, by_step, input_sums + kSteps * lane_in_quad());
         return {sum_lanes<4>(rows.x), sum_lanes<4>(rows.y)};
     }
@@ -68,7 +68,7 @@ struct DotItem {
     template <class Workers>
     static INLINE void sum_input(const Half*, int, float*) {}
 
-    INLINE float2 dot(const Half* input, const float*, const uint4*) const {
+    INLINE float2 dot(const Half* input, const float*) const {
         float sums[2] = {};
         UNROLL for (int pair = 0; pair < Slices * 16; ++pair) {
             const float2 x = widen(reinterpret_cast<const uint32_t*>(input)[pair / 2 * 4 + lane_in_quad()]);

@@ -55,9 +55,6 @@ struct Matvec : Shape {
         Half* const input = dynamic_shared<Half>();
         float* const input_sums = reinterpret_cast<float*>(input + a.parts * columns);
         float2* const sums = reinterpret_cast<float2*>(input_sums + a.parts * columns / 16);
-        __shared__ uint4 zeros;
-        if (threadIdx.x == 0) zeros = {};
-
         Supply<kItemBytes> supply(dynamic_shared<uint8_t>() + a.ring_at, a.ring_slots, items);
 
         load_tables<Format>();
@@ -74,7 +71,7 @@ struct Matvec : Shape {
             return reinterpret_cast<const uint8_t*>(first) + per_part.remainder(item) * kItemBytes;
         };
         Item weights;
-        if (!supply.start(weights, items, locate, a.turn, a.in_flight, a.lead, a.parts == 1)) return;
+        if (!supply.start(weights, items, per_part.divisor, locate, a.turn, a.in_flight, a.lead)) return;
         if (a.norm.weight && blockIdx.x == 0 && warp_index() == 0) prefetch(a.norm.weight, columns * sizeof(float));
         a.turn.begin();
         if (a.norm.weight) normalize_input(a, input, reinterpret_cast<float4*>(sums));
@@ -85,7 +82,7 @@ struct Matvec : Shape {
         NO_UNROLL for (int item = warp_index(); item < items; item += kWorkers) {
             supply.take(weights, item);
             const int column = per_part.quotient(item) * columns + per_row.remainder(item) * kItemColumns;
-            const float2 rows = weights.dot(input + column, input_sums + column / 16, &zeros);
+            const float2 rows = weights.dot(input + column, input_sums + column / 16);
             if (lane_in_quad() == 0) sums[8 * item + quad_index()] = rows;
             supply.move_on(weights, item, items, locate);
         }

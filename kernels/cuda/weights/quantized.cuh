@@ -44,16 +44,16 @@ struct Quantized : ScalesOfSlice::Head {
         else return Pair::from_halves(codes.bits(pair, 0));
     }
 
-    // A slice's product with a token for both rows, from each step's products of bare codes and sum of the token.
+    // A slice's product with a token for both rows, from each group's products of bare codes, kept at its first step,
+    // and each step's sum of the token.
     static INLINE float2 weigh(const typename Scales::Slice& scales, const float2 (&products)[kSteps], const float* sums) {
         constexpr int kTogether = Scales::kGroup / 16;
         const float4 four = *reinterpret_cast<const float4*>(sums);
         const float step_sums[kSteps] = {four.x, four.y, four.z, four.w};
         float2 rows = {};
         UNROLL for (int step = 0; step < kSteps; step += kTogether) {
-            float2 product = products[step];
-            float sum = step_sums[step];
-            if (kTogether == 2) product.x += products[step + 1].x, product.y += products[step + 1].y, sum += step_sums[step + 1];
+            const float2 product = products[step];
+            const float sum = kTogether == 2 ? step_sums[step] + step_sums[step + 1] : step_sums[step];
             const float2 factor = scales.factor(step).floats();
             const float offset = Codes::kZero ? Codes::kZero * sum : 0.0f;
             rows.x += factor.x * (product.x * (1 << (24 - Codes::first_bit(0))) - offset);

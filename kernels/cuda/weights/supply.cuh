@@ -30,27 +30,27 @@ struct Supply {
         Signal::publish();
     }
 
-    // After a barrier. Returns whether the warp is a worker.
+    // After a barrier. Returns whether the warp is a worker. Each `run` of items lies in one piece.
     template <class Item, class Locate>
-    INLINE bool start(Item&, int items, Locate locate, Turn turn, int in_flight, int lead, int whole) {
+    INLINE bool start(Item&, int items, int run, Locate locate, Turn turn, int in_flight, int lead) {
         if (warp_index() < kWorkers) return true;
-        const int count = divide_up(items, kChunkItems);
-        NO_UNROLL for (int i = 0; i < count; ++i) {
+        if (lane_index() > 0) return false;
+        const int count = divide_up(items, kChunkItems), ring_bytes = slots.divisor * kChunkBytes;
+        const uint8_t* from = nullptr;
+        int to = 0, left_in_run = 0;
+        NO_UNROLL for (int i = 0, item = 0; i < count; ++i) {
             if (i >= slots.divisor) chunks[i - slots.divisor].used.wait();
             if (i >= slots.divisor && i + lead >= count) release_successor();
             if (i >= in_flight) chunks[i - in_flight].landed.wait();
-            const int first = i * kChunkItems, held = min(kChunkItems, items - first);
-            if (lane_index() == 0) {
-                chunks[i].landed.announce(held * ItemBytes);
-                const uint8_t* const from = locate(first);
-                if (whole) {
-                    stream_to_shared(slot_of(first), from, held * ItemBytes, chunks[i].landed);
-                } else {
-                    NO_UNROLL for (int item = first; item < first + held; ++item) {
-                        stream_to_shared(slot_of(item), locate(item), ItemBytes, chunks[i].landed);
-                    }
-                }
+            const int end = min(item + kChunkItems, items);
+            chunks[i].landed.announce((end - item) * ItemBytes);
+            NO_UNROLL while (item < end) {
+                if (left_in_run == 0) from = locate(item), left_in_run = run;
+                const int piece = min(end - item, left_in_run);
+                stream_to_shared(ring + to, from, piece * ItemBytes, chunks[i].landed);
+                item += piece, left_in_run -= piece, from += piece * ItemBytes, to += piece * ItemBytes;
             }
+            if (to == ring_bytes) to = 0;
         }
         turn.begin();
         release_successor();
@@ -84,7 +84,7 @@ struct Supply {
     INLINE Supply(void*, int, int) {}
 
     template <class Item, class Locate>
-    INLINE bool start(Item& weights, int items, Locate locate, Turn, int, int, int) {
+    INLINE bool start(Item& weights, int items, int, Locate locate, Turn, int, int) {
         weights.load(locate(min(warp_index(), items - 1)));
         return true;
     }
