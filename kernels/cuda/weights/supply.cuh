@@ -11,7 +11,7 @@
 // faster and would delay every other load.
 template <int ItemBytes>
 struct Supply {
-    static constexpr int kWorkers = 15, kChunkItems = larger(1, 7000 / ItemBytes), kChunkBytes = kChunkItems * ItemBytes;
+    static constexpr int kWorkers = 15, kChunkItems = larger(1, 14000 / ItemBytes), kChunkBytes = kChunkItems * ItemBytes;
 
     struct Chunk {
         Signal landed, used;
@@ -23,7 +23,8 @@ struct Supply {
     // `shared` has room for `slot_count` chunks, and then 16 bytes for each item.
     INLINE Supply(void* shared, int slot_count, int items) : ring(static_cast<uint8_t*>(shared)), slots(slot_count) {
         chunks = reinterpret_cast<Chunk*>(ring + slot_count * kChunkBytes);
-        NO_UNROLL for (int i = threadIdx.x; i * kChunkItems < items; i += blockDim.x) {
+        // A warp sets up its signals one after another, even from many lanes.
+        NO_UNROLL for (int i = warp_index(); lane_index() == 0 && i * kChunkItems < items; i += kWorkers + 1) {
             chunks[i].landed.expect(1);
             chunks[i].used.expect(kChunkItems);
         }

@@ -16,7 +16,7 @@ const ENOUGH_ITEMS: usize = 384;
 const SIGNAL_BYTES: usize = 16;
 /// A ring takes what is left of this, so that the next kernel's fits beside it, but at least some slots.
 const HALF_SM_BYTES: usize = 104 << 10;
-const LEAST_SLOTS: usize = 6;
+const LEAST_SLOTS: usize = 3;
 
 #[derive(Clone, Copy)]
 pub enum Input {
@@ -162,8 +162,8 @@ impl Pass<'_> {
                 sibling: (self.beside || index > 0).into(),
                 ring_at: layout.ring_at as u32,
                 ring_slots: layout.ring_slots as u32,
-                in_flight: crate::knob("FLIGHT", 4) as u32,
-                lead: crate::knob("LEAD", 2) as u32,
+                in_flight: crate::knob("FLIGHT", 2) as u32,
+                lead: crate::knob("LEAD", 8) as u32,
             };
             kernel.launch_with_shared(self.stream, [blocks, used / parts, 1], layout.bytes, &arguments)?;
         }
