@@ -1,7 +1,6 @@
 //! The two figures that bound decoding: how fast memory can be read, and how much of it a token needs.
 
 use std::path::Path;
-use std::time::Instant;
 
 use anyhow::Result;
 use kiln_gguf::Gguf;
@@ -14,17 +13,24 @@ const BYTES: usize = 2 << 30;
 const PASSES: usize = 8;
 
 /// The best rate, in bytes per second, at which so many threads read every cache line of a buffer in huge pages.
-pub fn measure(threads: usize) -> Result<f64> {
+pub fn measure(threads: usize, cpu_time: bool) -> Result<f64> {
+    let now = || {
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        let clock = if cpu_time { libc::CLOCK_PROCESS_CPUTIME_ID } else { libc::CLOCK_MONOTONIC };
+        // SAFETY: the call only fills `time`.
+        unsafe { libc::clock_gettime(clock, &mut time) };
+        time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+    };
     let mut buffer = MmapMut::map_anon(BYTES)?;
     buffer.advise(Advice::HugePage).ok();
     buffer.fill(1);
     let read = |part: &[u8]| std::hint::black_box(part.as_chunks::<64>().0.iter().fold(0, |all, line| all ^ line[0]));
     let pass = |_| {
-        let start = Instant::now();
+        let start = now();
         std::thread::scope(|scope| {
             buffer.chunks(BYTES.div_ceil(threads)).for_each(|part| _ = scope.spawn(|| read(part)))
         });
-        BYTES as f64 / start.elapsed().as_secs_f64()
+        BYTES as f64 / (now() - start)
     };
     Ok((0..PASSES).map(pass).fold(0.0, f64::max))
 }

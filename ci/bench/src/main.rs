@@ -13,6 +13,8 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use serde_json::Value;
 
+use process::Finished;
+
 #[derive(Parser)]
 #[command(about)]
 struct Bench {
@@ -35,6 +37,9 @@ struct Bench {
     depth: usize,
     #[arg(long, default_value = "3")]
     rounds: NonZeroUsize,
+    /// For a busy machine: use one thread, and count CPU time
+    #[arg(long, conflicts_with_all = ["threads", "depth"])]
+    cpu_time: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -57,44 +62,80 @@ impl Figures {
     }
 }
 
+#[derive(Clone, Copy)]
+enum Engine {
+    Kiln,
+    Peer,
+}
+
 impl Bench {
-    /// Runs a program with some options, and the model last.
-    fn run(&self, program: &Path, options: &str, model: &Path) -> Result<process::Finished> {
-        process::run(Command::new(program).args(options.split(' ')).arg(model))
+    /// Runs an engine's own benchmark, with one timed repetition.
+    fn bench(&self, engine: Engine, model: &Path, prompt: usize, tokens: usize) -> Result<Finished> {
+        let depth = if tokens > 0 { self.depth } else { 0 };
+        let (program, options) = match engine {
+            Engine::Kiln => (&self.kiln, "bench --json"),
+            Engine::Peer if self.cpu_time => (&self.peer, "-o json --no-warmup"),
+            Engine::Peer => (&self.peer, "-o json"),
+        };
+        let options = format!("{options} --threads {} -r 1 -p {prompt} -n {tokens} -d {depth}", self.threads);
+        let model_flag = matches!(engine, Engine::Peer).then_some("-m");
+        process::run(Command::new(program).args(options.split(' ')).args(model_flag).arg(model))
     }
 
-    fn kiln(&self, model: &Path) -> Result<Figures> {
-        let Self { kiln, threads, prompt, tokens, depth, .. } = self;
-        let options = format!("bench --threads {threads} -p {prompt} -n {tokens} --depth {depth} -r 1 --json");
-        let bench = self.run(kiln, &options, model)?;
-        let report: Value = serde_json::from_slice(&bench.output)?;
-        let mut start = Command::new(kiln);
-        start.arg("run").arg(model).args(["w", "--raw", "-n", "1", "--threads", &threads.to_string()]);
-        Ok(Figures {
-            prefill: rate(&report["prefill_tokens_per_s"])?,
-            decode: rate(&report["decode_tokens_per_s"])?,
-            start_seconds: process::run(&mut start)?.seconds,
-            peak_bytes: bench.peak_bytes,
-        })
+    /// Loads the model and makes one token.
+    fn start(&self, engine: Engine, model: &Path) -> Result<Finished> {
+        let threads = self.threads.to_string();
+        match engine {
+            Engine::Kiln => process::run(Command::new(&self.kiln).arg("run").arg(model).args([
+                "w",
+                "--raw",
+                "-n",
+                "1",
+                "--threads",
+                &threads,
+            ])),
+            Engine::Peer => process::run(
+                Command::new(&self.peer)
+                    .args(["-t", &threads, "-r", "1", "-p", "0", "-n", "1", "--no-warmup", "-m"])
+                    .arg(model),
+            ),
+        }
     }
 
-    fn peer(&self, model: &Path) -> Result<Figures> {
-        let Self { peer, threads, prompt, tokens, depth, .. } = self;
-        let run = |options: &str| self.run(peer, &format!("-t {threads} -r 1 -o json {options} -m"), model);
-        let rate_of = |bench: &process::Finished| rate(&serde_json::from_slice::<Value>(&bench.output)?[0]["avg_ts"]);
-        let (prefill, decode) = (run(&format!("-p {prompt} -n 0"))?, run(&format!("-p 0 -n {tokens} -d {depth}"))?);
-        Ok(Figures {
-            prefill: rate_of(&prefill)?,
-            decode: rate_of(&decode)?,
-            start_seconds: run("-p 0 -n 1 --no-warmup")?.seconds,
-            peak_bytes: prefill.peak_bytes.max(decode.peak_bytes),
-        })
+    fn figures(&self, engine: Engine, model: &Path) -> Result<Figures> {
+        let (prompt, tokens) = (self.prompt.get(), self.tokens.get());
+        // By CPU time, each run makes one more token, and a run of that token alone is taken off it.
+        let extra = usize::from(self.cpu_time);
+        let (prefill, decode) =
+            (self.bench(engine, model, prompt, extra)?, self.bench(engine, model, 0, tokens + extra)?);
+        let (start, peak_bytes) = (self.start(engine, model)?, prefill.peak_bytes.max(decode.peak_bytes));
+        if self.cpu_time {
+            let overhead = self.bench(engine, model, 0, extra)?.user_seconds;
+            // Kiln always does its work once more, to warm up.
+            let passes = if matches!(engine, Engine::Kiln) { 2 } else { 1 };
+            let rate = |count: usize, run: Finished| (passes * count) as f64 / (run.user_seconds - overhead);
+            let start_seconds = start.user_seconds + start.system_seconds;
+            return Ok(Figures {
+                prefill: rate(prompt, prefill),
+                decode: rate(tokens, decode),
+                start_seconds,
+                peak_bytes,
+            });
+        }
+        let [prefill_at, decode_at] = match engine {
+            Engine::Kiln => ["/prefill_tokens_per_s", "/decode_tokens_per_s"],
+            Engine::Peer => ["/0/avg_ts"; 2],
+        };
+        let (prefill, decode) = (reported(&prefill, prefill_at)?, reported(&decode, decode_at)?);
+        Ok(Figures { prefill, decode, start_seconds: start.seconds, peak_bytes })
     }
 
     fn row(&self, model: &Path, bandwidth: f64) -> Result<String> {
-        let (mut kiln, mut peer) = (self.kiln(model)?, self.peer(model)?);
+        let round = || anyhow::Ok((self.figures(Engine::Kiln, model)?, self.figures(Engine::Peer, model)?));
+        let (mut kiln, mut peer) = round()?;
         for _ in 1..self.rounds.get() {
-            (kiln, peer) = (kiln.best(self.kiln(model)?), peer.best(self.peer(model)?));
+            let next = round()?;
+            (kiln, peer) = (kiln.best(next.0), peer.best(next.1));
         }
         let file_bytes = model.metadata()?.len() as f64;
         let cells = [
@@ -111,14 +152,18 @@ impl Bench {
     }
 }
 
-fn rate(value: &Value) -> Result<f64> {
-    value.as_f64().context("a benchmark's report lacks its rate")
+fn reported(run: &Finished, pointer: &str) -> Result<f64> {
+    let report: Value = serde_json::from_slice(&run.output)?;
+    report.pointer(pointer).and_then(Value::as_f64).with_context(|| format!("a benchmark's report lacks {pointer}"))
 }
 
 fn main() -> Result<()> {
-    let bench = Bench::parse();
+    let mut bench = Bench::parse();
+    if bench.cpu_time {
+        bench.threads = NonZeroUsize::MIN;
+    }
     let Bench { threads, prompt, tokens, depth, rounds, .. } = bench;
-    let bandwidth = bandwidth::measure(threads.get())?;
+    let bandwidth = bandwidth::measure(threads.get(), bench.cpu_time)?;
     println!("Kiln / llama.cpp, best of {rounds}. Threads: {threads}. Read bandwidth: {:.1} GB/s.\n", bandwidth / 1e9);
     println!(
         "| model | prefill {prompt}, tokens/s | ratio | decode {tokens} at depth {depth}, tokens/s | ratio \
