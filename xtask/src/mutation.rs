@@ -88,7 +88,8 @@ fn variations(instruction: &str) -> impl Iterator<Item = String> {
     [swapped, unmasked, reconstant].into_iter().flatten()
 }
 
-/// A mask without its lowest bit, another integer one higher, or a float with the lowest bit of its exponent flipped (or 1 for 0).
+/// A mask without its lowest bit, another integer one higher, or a float with the lowest bit of its exponent
+/// flipped (or 1 for 0).
 fn changed(constant: &str, is_mask: bool) -> Option<String> {
     match constant.strip_prefix("0f").map(|digits| u32::from_str_radix(digits, 16)) {
         Some(Ok(0)) => Some("0f3F800000".into()),
@@ -124,7 +125,8 @@ mod tests {
 
     #[test]
     fn a_mask_is_swapped_dropped_or_changed_within_kernels_alone() {
-        let ptx = ".func f()\n\tadd.s32 %r1, %r1, 1;\n.visible .entry k(\n\t.loc 1 7 0\n\tand.b32 \t%r1, %r2, 255;\n\tret;\n.file 1 \"k.cu\"";
+        let ptx = ".func f()\n\tadd.s32 %r1, %r1, 1;\n.visible .entry k(\n\t.loc 1 7 0\n\
+                   \tand.b32 \t%r1, %r2, 255;\n\tret;\n.file 1 \"k.cu\"";
         let all = mutations(ptx);
         let replacements: Vec<_> = all.iter().map(|mutation| mutation.replacement.as_str()).collect();
         assert_eq!(replacements, ["or.b32 %r1, %r2, 255", "mov.b32 %r1, %r2", "and.b32 %r1, %r2, 254"]);

@@ -28,10 +28,15 @@ pub struct Probe {
     #[arg(long = "toolkit", value_name = "VERSION")]
     toolkits: Vec<String>,
     /// [default: those in variants.toml]
-    #[arg(long = "arch", value_name = "sm_N", value_parser = |name: &str| name.replace("sm_90a", "sm_90").parse::<Architecture>())]
+    #[arg(long = "arch", value_name = "sm_N", value_parser = architecture)]
     architectures: Vec<Architecture>,
     #[arg(long)]
     json: bool,
+}
+
+/// sm_90 is built as sm_90a, so either name will do.
+fn architecture(name: &str) -> Result<Architecture> {
+    name.replace("sm_90a", "sm_90").parse()
 }
 
 #[derive(Deserialize, Serialize)]
@@ -190,7 +195,7 @@ mod tests {
 
     #[test]
     #[ignore = "needs the pinned toolkits"]
-    fn everyday_cuda_gives_what_an_h100_gave_at_every_level() {
+    fn everyday_cuda_gives_what_a_real_card_gave_at_every_level() {
         assert_eq!(flagged("ci/probe/examples/everyday.toml", &["12.8.93"], &[50, 90, 120]), [""; 0]);
     }
 }

@@ -1,5 +1,5 @@
 // A tour of ordinary CUDA, to hold the simulator to what nvcc emits for anyone's kernel. Each thread leaves one row of
-// integers and one of floats, which everyday.toml compares with an H100's.
+// integers and one of floats, which everyday.toml compares with a real card's.
 #include <assert.h>
 #include <cooperative_groups.h>
 #include <cooperative_groups/reduce.h>

@@ -127,7 +127,8 @@ mod tests {
                 .unwrap();
             Build { ptx, registers: [("_Z1kPf".into(), 8)].into() }
         };
-        let text = "source = 'two.bin'\nkernel = 'k'\ngrid = [1]\nblock = [1]\n[[argument]]\ntype = 'f32'\ncount = 1\noutput = true\n";
+        let text = "source = 'two.bin'\nkernel = 'k'\ngrid = [1]\nblock = [1]\n\
+                    [[argument]]\ntype = 'f32'\ncount = 1\noutput = true\n";
         let file = LaunchFile::parse(&format!("{text}{keys}"), folder.path()).unwrap();
         let builds: Vec<_> = stores.iter().enumerate().map(build).collect();
         judge(&file, &builds).unwrap().into_iter().map(|finding| finding.verdict).collect()

@@ -174,7 +174,7 @@ impl<'a> Flattener<'a, '_> {
         })
     }
 
-    /// A function's address is its offset in the text. Names that nothing declares stay as they are: special registers, and `_`.
+    /// A function's address is its offset in the text. Special registers and `_` stay names.
     fn look_up(&mut self, name: &'a str) -> Result<Operand<'a>> {
         let stem = name.trim_end_matches(|last: char| last.is_ascii_digit());
         for depth in (0..self.call().scopes.len()).rev() {

@@ -90,7 +90,8 @@ export! {
         let (limit, function) = (card.gpu.hardware.shared_bytes, card.functions.get(function)?);
         match attribute {
             MAX_DYNAMIC_SHARED_SIZE_BYTES if value > limit => {
-                let why = format!("kernel `{}` asks for {value} bytes of shared memory, where the limit is {limit}", function.name);
+                let name = &function.name;
+                let why = format!("kernel `{name}` asks for {value} bytes of shared memory, where the limit is {limit}");
                 return Err(Error::INVALID_VALUE.because(why));
             }
             MAX_DYNAMIC_SHARED_SIZE_BYTES => function.opted_in_bytes = Some(value),
@@ -105,7 +106,8 @@ export! {
         shared_bytes: u32, stream: Handle, arguments: Arguments, extra: usize,
     ) {
         let (grid, block, attributes) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z], std::ptr::null());
-        launch(&Configuration { grid, block, shared_bytes, stream, attributes, attribute_count: 0 }, function, arguments, extra)
+        let configuration = Configuration { grid, block, shared_bytes, stream, attributes, attribute_count: 0 };
+        launch(&configuration, function, arguments, extra)
     }
 
     fn cuLaunchKernelEx(configuration: *const Configuration, function: Handle, arguments: Arguments, extra: usize) {

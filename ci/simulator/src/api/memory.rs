@@ -26,7 +26,10 @@ export! {
         match bytes {
             0 => Err(Error::INVALID_VALUE.because("an allocation of no bytes")),
             _ if bytes > card.free_bytes() => Err(Error::OUT_OF_MEMORY),
-            _ => address.set(card.gpu.memory.allocate(bytes, "an allocation").map_err(|why| Error::OUT_OF_MEMORY.because(why))?),
+            _ => match card.gpu.memory.allocate(bytes, "an allocation") {
+                Ok(start) => address.set(start),
+                Err(why) => Err(Error::OUT_OF_MEMORY.because(why)),
+            },
         }
     }
 

@@ -1,6 +1,6 @@
-//! Hundreds of instructions, each on edge values, against what an H100 gave for the same PTX.
+//! Hundreds of instructions, each on edge values, against what a Hopper card gave for the same PTX.
 //!
-//! To record again, run this test's binary on an H100 with `KILN_DRIVER=libcuda.so.1 KILN_RECORD=results.bin`.
+//! To record again, run this test's binary on such a card with `KILN_DRIVER=libcuda.so.1 KILN_RECORD=results.bin`.
 
 use std::ffi::CString;
 
@@ -20,8 +20,8 @@ struct Case {
 
 fn cases() -> Vec<Case> {
     let (mut cases, mut heading) = (Vec::new(), "");
-    for line in include_str!("h100/instructions.txt").lines().filter(|line| !line.is_empty() && !line.starts_with('#'))
-    {
+    let table = include_str!("hopper/instructions.txt");
+    for line in table.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
         if line.starts_with('[') {
             heading = line.trim_matches(['[', ']']);
         } else {
@@ -62,7 +62,7 @@ impl Case {
             format!("st.shared.v4.b32 [e0+{}], {{m{a}, m{b}, m{c}, m{d}}};", 2048 * row)
         });
         let fill = format!("mad.lo.u32 e0, tid, 16, tile; {} fence.proxy.async; bar.sync 0;", String::from_iter(rows));
-        include_str!("h100/kernel.ptx")
+        include_str!("hopper/kernel.ptx")
             .replace("NAME", &format!("case{index}"))
             .replace("PREPARE", if self.mentions(&["tile"]) { &fill } else { "" })
             .replace("BODY", &(self.body.replace("fold", &fold) + widen))
@@ -141,7 +141,7 @@ fn run(cases: &[Case], inputs: &[u32]) -> Vec<u8> {
 }
 
 #[test]
-fn instructions_give_what_an_h100_gave() {
+fn instructions_give_what_a_real_card_gave() {
     on_machine(
         || profile("hopper-h100-r550"),
         || {
@@ -150,7 +150,7 @@ fn instructions_give_what_an_h100_gave() {
             if let Some(path) = std::env::var_os("KILN_RECORD") {
                 return std::fs::write(path, results).unwrap();
             }
-            let recorded = include_bytes!("h100/results.bin");
+            let recorded = include_bytes!("hopper/results.bin");
             assert_eq!(results.len(), recorded.len(), "the cases have changed: record them again");
             let (mut pairs, mut failures) = (results.iter().zip(recorded), Vec::new());
             for case in &cases {

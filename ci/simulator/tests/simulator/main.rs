@@ -1,4 +1,4 @@
-//! The simulator against a real H100, against faulty kernels, and as a driver.
+//! The simulator against a real card, against faulty kernels, and as a driver.
 
 mod conformance;
 mod cuda;

@@ -120,7 +120,8 @@ fn blocks_may_wait_for_each_other_if_all_are_resident() {
 fn lanes_of_one_warp_can_take_turns_at_a_lock() {
     let mut bench = Bench::new();
     let body = "SPIN: atom.global.cas.b32 x, [g], 0, 1; setp.ne.u32 p, x, 0; @p bra SPIN;
-        membar.gl; ld.global.u32 y, [g+4]; add.u32 y, y, 1; st.global.u32 [g+4], y; membar.gl; atom.global.exch.b32 x, [g], 0;";
+        membar.gl; ld.global.u32 y, [g+4]; add.u32 y, y, 1; st.global.u32 [g+4], y;
+        membar.gl; atom.global.exch.b32 x, [g], 0;";
     bench.launch(3, 64, false, body).unwrap();
     assert_eq!(bench.gpu.memory.read(bench.buffer + 4, 4).unwrap(), 192u32.to_le_bytes());
 }
@@ -136,7 +137,8 @@ fn deadlocks_and_traps() {
 #[test]
 fn asynchronous_copies_land_only_when_awaited() {
     let copies = "cp.async.ca.shared.global [st], [gt], 4; cp.async.commit_group;
-        cp.async.ca.shared.global [st+512], [gt], 4; cp.async.commit_group; cp.async.wait_group 1; ld.shared.u32 x, [st];";
+        cp.async.ca.shared.global [st+512], [gt], 4; cp.async.commit_group;
+        cp.async.wait_group 1; ld.shared.u32 x, [st];";
     needs(1, 64, FaultKind::Race, &format!("{copies} ~cp.async.wait_group 0;~ ld.shared.u32 x, [st+512];"));
     needs(1, 64, FaultKind::Race, &format!("{copies} ~bar.sync 0;~ ld.shared.u32 x, [s];"));
 

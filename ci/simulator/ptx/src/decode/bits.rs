@@ -96,11 +96,11 @@ impl Decoder<'_> {
                     position.map_or(u32::MAX, |position| if as_shift { bits - 1 - position } else { position }).into()
                 })
             }
-            "bfe" => with_integer!(ty, T => self.ternary(|a: T, start: u32, length: u32| {
+            "bfe" => with_integer!(ty, T in [u32, u64, i32, i64] => self.ternary(|a: T, start: u32, length: u32| {
                 let (start, length) = (start % 256, length % 256);
                 let unused = T::BITS - length.min(T::BITS);
                 if length == 0 { 0 } else { a.unbounded_shr(start).unbounded_shl(unused).unbounded_shr(unused) }
-            }); Unsigned(32) u32, Unsigned(64) u64, Signed(32) i32, Signed(64) i64),
+            })),
             "bfi" => self.scalar(|[field, into, start, length]| {
                 let (start, length) = (start as u32 % 256, length as u32 % 256);
                 let mask = ones(length).unbounded_shl(start);

@@ -125,7 +125,9 @@ impl Decoder<'_> {
             (Type::F32, _) if !flushes => self.set_predicate(target, sources, flip, move |a: f32, b| test.holds(a, b)),
             (_, Test::Equal) if ty.is_integer() => {
                 let unsigned = Type::Unsigned(ty.bits());
-                with_integer!(unsigned, T => self.set_predicate(target, sources, flip, |a: T, b| a == b); Unsigned(16) u16, Unsigned(32) u32, Unsigned(64) u64);
+                with_integer!(unsigned, T in [u16, u32, u64] => {
+                    self.set_predicate(target, sources, flip, |a: T, b| a == b);
+                });
             }
             (_, Test::Less) if ty.is_integer() => {
                 with_integer!(ty, T => self.set_predicate(target, sources, flip, |a: T, b| a < b));

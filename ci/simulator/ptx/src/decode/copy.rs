@@ -6,7 +6,7 @@ use super::Decoder;
 use super::operands::Address;
 use crate::fault::Outcome;
 use crate::memory::{Addresses, InFlight, Kind, Request, Route};
-use crate::run::{ALL_LANES, Context, Lanes, Predicate, has, lanes, mask_of, per_lane};
+use crate::run::{ALL_LANES, Context, Lanes, Predicate, lanes, mask_of, per_lane};
 
 impl Decoder<'_> {
     pub(super) fn copy(&mut self) -> Result<()> {
@@ -110,7 +110,7 @@ impl Context<'_> {
             let (mask, mut bytes) = (mask & mask_of(per_lane!(lane => index < sizes[lane] as usize)), [[0]; 32]);
             let addresses = per_lane!(lane => sources[lane].wrapping_add(index as u64));
             self.access(Request::new(Route::Global, Kind::Copy, mask), &addresses, &mut bytes)?;
-            (0..32).filter(|&lane| has(mask, lane)).for_each(|lane| staged[lane][index] = bytes[lane][0]);
+            staged.iter_mut().zip(bytes).for_each(|(staged, [byte])| staged[index] |= byte);
         }
         Ok(())
     }

@@ -186,7 +186,8 @@ impl Decoder<'_> {
             let (base, stride) = (address.get(&context.registers)[0], context.registers.uniform(stride) as usize);
             let addresses = |index| {
                 per_lane!(lane => {
-                    let (outer, inner) = if by_rows { (fragment.layout)(lane, index) } else { swap((fragment.layout)(lane, index)) };
+                    let position = (fragment.layout)(lane, index);
+                    let (outer, inner) = if by_rows { position } else { swap(position) };
                     base.wrapping_add(((outer * stride + inner) * ty.bytes()) as u64)
                 })
             };

@@ -33,9 +33,9 @@ impl Decoder<'_> {
             ("mad", Some("lo")) if wide => self.ternary(|a: u64, b, c| a.wrapping_mul(b).wrapping_add(c)),
             ("mad", Some("lo")) => self.ternary(|a: u32, b, c| a.wrapping_mul(b).wrapping_add(c)),
             ("mul" | "mad", Some("wide")) => self.multiply_wide(name == "mad", ty),
-            ("mul", Some("hi")) if ty.bits() == 32 => {
-                with_integer!(ty, T => self.binary(|a: T, b: T| (a.to_bits().wrapping_mul(b.to_bits()) >> 32) as u32); Unsigned(32) u32, Signed(32) i32)
-            }
+            ("mul", Some("hi")) if ty.bits() == 32 => with_integer!(ty, T in [u32, i32] => {
+                self.binary(|a: T, b: T| (a.to_bits().wrapping_mul(b.to_bits()) >> 32) as u32)
+            }),
             ("mul", Some("hi")) => self.scalar(move |[a, b, ..]| high_product(ty, a, b)),
             ("mad", Some("hi")) => self.scalar(move |[a, b, c, _]| high_product(ty, a, b).wrapping_add(c)),
             ("mul24" | "mad24", Some(part)) => {
@@ -99,10 +99,9 @@ impl Decoder<'_> {
         if !adds {
             sources[2] = self.constant(0);
         }
-        with_integer!(
-            ty, T => self.map(target, sources, |a: T, b: T, c: u64| a.to_bits().wrapping_mul(b.to_bits()).wrapping_add(c));
-            Unsigned(16) u16, Unsigned(32) u32, Signed(16) i16, Signed(32) i32
-        );
+        with_integer!(ty, T in [u16, u32, i16, i32] => {
+            self.map(target, sources, |a: T, b: T, c: u64| a.to_bits().wrapping_mul(b.to_bits()).wrapping_add(c));
+        });
         Ok(())
     }
 

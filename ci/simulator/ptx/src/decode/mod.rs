@@ -286,14 +286,14 @@ impl<'a> Decoder<'a> {
     }
 }
 
-/// Evaluates `$body` with `$T` as the Rust type of an integer type of 16 bits or more.
+/// Evaluates `$body` with `$T` as the Rust type of `$ty`: one of those listed, or any integer of 16 bits or more.
 macro_rules! with_integer {
     ($ty:expr, $T:ident => $body:expr) => {
-        with_integer!($ty, $T => $body; Unsigned(16) u16, Unsigned(32) u32, Unsigned(64) u64, Signed(16) i16, Signed(32) i32, Signed(64) i64)
+        with_integer!($ty, $T in [u16, u32, u64, i16, i32, i64] => $body)
     };
-    ($ty:expr, $T:ident => $body:expr; $($variant:ident($bits:literal) $rust:ty),*) => {
+    ($ty:expr, $T:ident in [$($rust:ty),*] => $body:expr) => {
         match $ty {
-            $(Type::$variant($bits) => {
+            $(ty if (ty.bits(), ty.is_signed()) == (<$rust>::BITS, <$rust>::MIN != 0) => {
                 type $T = $rust;
                 $body
             })*

@@ -182,7 +182,8 @@ impl Context<'_> {
         count: usize,
         reads: &mut Vec<InFlight>,
     ) -> Outcome<[Lanes; 4]> {
-        let addresses = per_lane!(lane => descriptor.address(turned, (first + lane / 16) as u64, lane as u64 / 8 % 2, lane as u64 % 8));
+        let address = |lane: u64| descriptor.address(turned, first as u64 + lane / 16, lane / 8 % 2, lane % 8);
+        let addresses = per_lane!(lane => address(lane as u64));
         let (mask, mut cores) = (ALL_LANES >> (32 - 16 * count), [[0; 32]; 4]);
         self.access::<16>(
             Request::new(Route::Shared, Kind::ProxyRead, mask),
