@@ -1,6 +1,7 @@
 """The two programs under comparison, and the verdicts on them."""
 
 import json
+import os
 import subprocess
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,6 +36,11 @@ class Harness:
 
     def oracle(self, *arguments: object) -> str:
         return call(self.shared / "oracle/oracle.sh", *arguments)
+
+    def llama_library(self, name: str) -> Path:
+        self.oracle("bin", "gguf-split", "--version")  # Installs llama.cpp.
+        home = Path(os.environ.get("ORACLE_HOME", Path.home() / ".cache/llama-oracle"))
+        return max(home.glob(f"llama-*/lib/{name}"))
 
     @cached_property
     def variants(self) -> list[str]:

@@ -1,21 +1,23 @@
 //! Parses a GGUF header. Nothing in it is trusted: each count is checked before memory is spent on it.
 
 use std::collections::HashMap;
-use std::io::Read;
+use std::io::BufRead;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::{Format, Strings, Tensor, Value};
+use crate::{Format, FromValue, Strings, Tensor, Value};
 
 pub const MAGIC: [u8; 4] = *b"GGUF";
+pub const ALIGNMENT_KEY: &str = "general.alignment";
 pub const DEFAULT_ALIGNMENT: u64 = 32;
 
 // Each is far above real use: the largest vocabularies make headers of about 16 MB.
 const MAX_HEADER_BYTES: u64 = 128 << 20;
 const MAX_KEYS: u64 = 1 << 16;
-const MAX_TENSORS: u64 = 1 << 16;
+pub const MAX_TENSORS: u64 = 1 << 16;
 const MAX_LIST: u64 = 1 << 22;
 const MAX_NESTING: u32 = 8;
+const MAX_NAME_BYTES: u64 = 512;
 
 /// The format's codes for the types of values.
 pub mod code {
@@ -26,80 +28,157 @@ pub mod code {
     pub const STRING: u32 = 8;
     pub const ARRAY: u32 = 9;
     pub const F64: u32 = 12;
+
+    /// The least that a value of a type takes in a file.
+    pub fn least_bytes(code: u32) -> anyhow::Result<u64> {
+        let bytes = [1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8].get(code as usize).copied();
+        bytes.ok_or_else(|| unknown(code))
+    }
+
+    pub fn unknown(code: u32) -> anyhow::Error {
+        anyhow::anyhow!("the file is damaged: {code} is not a type of value")
+    }
 }
 
-pub fn read(source: impl Read, file_bytes: u64) -> Result<(HashMap<String, Value>, HashMap<String, Tensor>)> {
-    let mut reader = Reader { source, position: 0, file_bytes };
-    reader.signature()?;
-    let tensor_count = reader.count("tensors", MAX_TENSORS)?;
-    let key_count = reader.count("metadata keys", MAX_KEYS)?;
+/// What to do with the tokenizer's lists, which are nearly all of a header.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Vocabulary {
+    Keep,
+    Skip,
+}
 
-    let mut metadata = HashMap::new();
-    for _ in 0..key_count {
-        let key = reader.text()?;
-        let value = reader.u32().and_then(|code| reader.value(code)).with_context(|| format!("in {key:.80?}"))?;
-        ensure!(!metadata.contains_key(&key), "the metadata has {key:.80?} twice");
-        metadata.insert(key, value);
-    }
-    let listed = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<Vec<_>>>()?;
+#[derive(Default)]
+pub struct Header {
+    pub metadata: HashMap<String, Value>,
+    pub tensors: HashMap<String, Tensor>,
+}
 
-    let alignment = match metadata.get("general.alignment") {
-        None => DEFAULT_ALIGNMENT,
-        Some(&Value::Integer(bytes @ 1..=0x4000_0000)) if bytes.count_ones() == 1 => bytes as u64,
-        Some(_) => bail!("general.alignment is not a power of two"),
-    };
-    let data_start = reader.position.next_multiple_of(alignment);
-    let mut tensors = HashMap::new();
-    for mut tensor in listed {
-        tensor.offset = tensor.offset.saturating_add(data_start);
-        ensure!(!tensors.contains_key(&tensor.name), "the file has tensor {:.80?} twice", tensor.name);
-        tensors.insert(tensor.name.clone(), tensor);
+impl Header {
+    pub fn read(source: impl BufRead, file_bytes: u64, vocabulary: Vocabulary) -> Result<Self> {
+        let mut reader =
+            Reader { source, position: 0, limit: file_bytes.min(MAX_HEADER_BYTES), file_bytes, numbers: 0 };
+        reader.signature()?;
+        let tensor_count = reader.count("tensors", MAX_TENSORS)?;
+        let key_count = reader.count("metadata keys", MAX_KEYS)?;
+
+        let mut header = Self::default();
+        for _ in 0..key_count {
+            let key = reader.name()?;
+            let skips = vocabulary == Vocabulary::Skip && key.starts_with("tokenizer.");
+            let value = reader.value(skips).with_context(|| format!("in {key:.80?}"))?;
+            ensure!(!header.metadata.contains_key(&key), "the metadata has {key:.80?} twice");
+            header.metadata.insert(key, value);
+        }
+        let mut listed = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<Vec<_>>>()?;
+
+        let alignment = header.get::<u32>(ALIGNMENT_KEY)?.map_or(DEFAULT_ALIGNMENT, u64::from);
+        ensure!(alignment.is_power_of_two(), "the model's {ALIGNMENT_KEY} is {alignment}, not a power of two");
+        let (data_start, mut end) = (reader.position.next_multiple_of(alignment), 0);
+        listed.sort_by_key(|tensor| tensor.offset);
+        for mut tensor in listed {
+            let name = &tensor.name;
+            ensure!(tensor.offset % alignment == 0, "the file is damaged: tensor {name:.80?} is not aligned");
+            tensor.offset = tensor.offset.saturating_add(data_start);
+            // Tensors that share bytes could make a small file ask for any amount of memory.
+            ensure!(tensor.offset >= end, "the file is damaged: tensor {name:.80?} overlaps another");
+            end = tensor.offset.saturating_add(tensor.bytes() as u64);
+            header.add(tensor)?;
+        }
+        ensure!(end <= file_bytes, "the file is cut short: it has {file_bytes} of {end} bytes; download it again");
+        Ok(header)
     }
-    let needed = tensors.values().map(|tensor| tensor.offset.saturating_add(tensor.bytes() as u64)).max().unwrap_or(0);
-    ensure!(needed <= file_bytes, "the file is cut short: it has {file_bytes} of {needed} bytes; download it again");
-    // Tensors that share bytes could make a small file ask for any amount of memory.
-    let total: u128 = tensors.values().map(|tensor| tensor.bytes() as u128).sum();
-    ensure!(total <= file_bytes.into(), "the file is damaged: its tensors overlap");
-    Ok((metadata, tensors))
+
+    pub fn add(&mut self, tensor: Tensor) -> Result<()> {
+        match self.tensors.insert(tensor.name.clone(), tensor) {
+            Some(earlier) => bail!("the model has tensor {:.80?} twice", earlier.name),
+            None => Ok(()),
+        }
+    }
+
+    pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
+        let convert = |value| T::from_value(value).with_context(|| format!("the model's {key} is not {}", T::EXPECTED));
+        self.metadata.get(key).map(convert).transpose()
+    }
+
+    pub fn require<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<T> {
+        self.get(key)?.with_context(|| format!("the model's metadata lacks {key}"))
+    }
 }
 
 struct Reader<R> {
     source: R,
     position: u64,
+    /// How far the header may reach.
+    limit: u64,
     file_bytes: u64,
+    /// In all lists so far. Each takes eight bytes of memory, however few it has in the file.
+    numbers: u64,
 }
 
-impl<R: Read> Reader<R> {
+impl<R: BufRead> Reader<R> {
     fn signature(&mut self) -> Result<()> {
-        ensure!(self.file_bytes > 0, "the file is empty");
-        let mut start = Vec::new();
-        self.position = self.source.by_ref().take(8).read_to_end(&mut start)? as u64;
-        match start.strip_prefix(&MAGIC) {
-            Some([2 | 3, 0, 0, 0]) => Ok(()),
-            Some([0, 0, 0, _]) => bail!("it is a big-endian GGUF; get the usual little-endian one"),
-            Some(&[a, b, c, d]) => bail!("it is GGUF version {}; Kiln reads 2 and 3", u32::from_le_bytes([a, b, c, d])),
-            Some(_) => self.claim(8),
-            None if String::from_utf8_lossy(&start)
-                .trim_start_matches(['\u{feff}', ' ', '\r', '\n'])
-                .starts_with('<') =>
-            {
-                bail!("it is a web page, not a GGUF model; download it again from the file's direct link")
+        let start = self.source.fill_buf()?;
+        ensure!(!start.is_empty(), "the file is empty");
+        if !MAGIC.iter().zip(start).all(|(wanted, found)| wanted == found) {
+            let text = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start();
+            ensure!(
+                !text.starts_with(b"<"),
+                "it is a web page, not a GGUF model; download it from the file's direct link"
+            );
+            ensure!(
+                !text.starts_with(b"version https:"),
+                "it is a Git LFS pointer, not a GGUF model; run `git lfs pull`"
+            );
+            bail!("it is not a GGUF model: it starts with \"{}\"", start[..start.len().min(32)].escape_ascii());
+        }
+        self.skip(MAGIC.len() as u64)?;
+        match self.u32()? {
+            2 | 3 => Ok(()),
+            version if version.swap_bytes() <= 3 && version > 0 => {
+                bail!("it is a big-endian GGUF; get the usual little-endian one")
             }
-            None if start == b"version " => bail!("it is a Git LFS pointer, not a GGUF model; run `git lfs pull`"),
-            None => bail!("it is not a GGUF model: it starts with \"{}\"", start.escape_ascii()),
+            version => bail!("it is GGUF version {version}; Kiln reads 2 and 3"),
         }
     }
 
-    /// Accounts for `bytes` that are about to be read.
-    fn claim(&mut self, bytes: u64) -> Result<()> {
-        self.position = self.position.saturating_add(bytes);
-        ensure!(self.position <= self.file_bytes, "the file is cut short or damaged in its header; download it again");
-        ensure!(self.position <= MAX_HEADER_BYTES, "the header passes the limit of {} MiB", MAX_HEADER_BYTES >> 20);
+    /// Makes sure that so many more bytes are there.
+    #[inline]
+    fn expect(&self, bytes: u64) -> Result<()> {
+        if bytes <= self.limit - self.position { Ok(()) } else { self.refuse(bytes) }
+    }
+
+    #[cold]
+    fn refuse(&self, bytes: u64) -> Result<()> {
+        let fits_file = bytes <= self.file_bytes - self.position;
+        ensure!(fits_file, "the file is cut short or damaged in its header; download it again");
+        bail!("the header passes the limit of {} MiB", MAX_HEADER_BYTES >> 20)
+    }
+
+    /// Passes the next `bytes` to `take`, in one piece or more.
+    #[inline]
+    fn pieces(&mut self, mut bytes: u64, mut take: impl FnMut(&[u8])) -> Result<()> {
+        self.expect(bytes)?;
+        self.position += bytes;
+        while bytes > 0 {
+            let buffered = self.source.fill_buf()?;
+            let length = buffered.len().min(bytes as usize);
+            ensure!(length > 0, "the file was cut short while in use");
+            take(&buffered[..length]);
+            self.source.consume(length);
+            bytes -= length as u64;
+        }
         Ok(())
     }
 
+    #[inline]
+    fn skip(&mut self, bytes: u64) -> Result<()> {
+        self.pieces(bytes, |_| ())
+    }
+
+    #[inline]
     fn bytes<const N: usize>(&mut self) -> Result<[u8; N]> {
-        self.claim(N as u64)?;
+        self.expect(N as u64)?;
+        self.position += N as u64;
         let mut bytes = [0; N];
         self.source.read_exact(&mut bytes)?;
         Ok(bytes)
@@ -109,6 +188,7 @@ impl<R: Read> Reader<R> {
         self.bytes().map(u32::from_le_bytes)
     }
 
+    #[inline]
     fn u64(&mut self) -> Result<u64> {
         self.bytes().map(u64::from_le_bytes)
     }
@@ -119,18 +199,18 @@ impl<R: Read> Reader<R> {
         Ok(count)
     }
 
-    fn string_length(&mut self) -> Result<usize> {
-        let length = self.u64()?;
-        self.claim(length)?;
-        Ok(length as usize)
-    }
-
-    fn text(&mut self) -> Result<String> {
-        let mut bytes = vec![0; self.string_length()?];
-        self.source.read_exact(&mut bytes)?;
+    fn text(&mut self, length: u64) -> Result<String> {
+        let mut bytes = Vec::new();
+        self.pieces(length, |piece| bytes.extend(piece))?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
+    fn name(&mut self) -> Result<String> {
+        let length = self.count("bytes in a name", MAX_NAME_BYTES)?;
+        self.text(length)
+    }
+
+    #[inline]
     fn integer(&mut self, code: u32) -> Result<i64> {
         Ok(match code {
             0 | code::BOOL => u8::from_le_bytes(self.bytes()?).into(),
@@ -141,7 +221,7 @@ impl<R: Read> Reader<R> {
             code::I32 => i32::from_le_bytes(self.bytes()?).into(),
             10 => self.u64()?.try_into().unwrap_or(i64::MAX),
             11 => i64::from_le_bytes(self.bytes()?),
-            _ => bail!("the file is damaged: {code} is not a type of value"),
+            _ => return Err(code::unknown(code)),
         })
     }
 
@@ -149,37 +229,52 @@ impl<R: Read> Reader<R> {
         Ok(if code == code::F32 { f32::from_le_bytes(self.bytes()?) } else { f64::from_le_bytes(self.bytes()?) as f32 })
     }
 
-    fn value(&mut self, code: u32) -> Result<Value> {
-        Ok(match code {
-            code::F32 | code::F64 => Value::Float(self.float(code)?),
-            code::BOOL => Value::Bool(self.integer(code)? != 0),
-            code::STRING => Value::Text(self.text()?),
-            code::ARRAY => self.list(1)?,
-            _ => Value::Integer(self.integer(code)?),
+    fn value(&mut self, skips_list: bool) -> Result<Value> {
+        Ok(match self.u32()? {
+            code @ (code::F32 | code::F64) => Value::Float(self.float(code)?),
+            code::BOOL => Value::Bool(self.integer(code::BOOL)? != 0),
+            code::STRING => Value::Text(self.u64().and_then(|length| self.text(length))?),
+            code::ARRAY => self.list(1, skips_list)?,
+            code => Value::Integer(self.integer(code)?),
         })
     }
 
-    fn list(&mut self, depth: u32) -> Result<Value> {
+    fn list(&mut self, depth: u32, skips: bool) -> Result<Value> {
         ensure!(depth <= MAX_NESTING, "lists are nested more than {MAX_NESTING} deep");
-        let code = self.u32()?;
-        let mut items = 0..self.count("items in a list", MAX_LIST)?;
-        Ok(match code {
-            code::F32 | code::F64 => Value::Floats(items.map(|_| self.float(code)).collect::<Result<_>>()?),
-            code::STRING => {
-                let mut strings = Strings::default();
-                for _ in items {
-                    let length = self.string_length()?;
-                    self.source.read_exact(strings.grow(length))?;
-                }
-                Value::Strings(strings)
-            }
-            code::ARRAY => items.try_for_each(|_| self.list(depth + 1).map(drop)).map(|()| Value::Nested)?,
-            _ => Value::Integers(items.map(|_| self.integer(code)).collect::<Result<_>>()?),
-        })
+        let (code, count) = (self.u32()?, self.count("items in a list", MAX_LIST)?);
+        let least_bytes = count * code::least_bytes(code)?;
+        self.expect(least_bytes)?;
+        match code {
+            code::ARRAY => (0..count).try_for_each(|_| self.list(depth + 1, true).map(drop))?,
+            code::STRING if skips => (0..count).try_for_each(|_| self.u64().and_then(|length| self.skip(length)))?,
+            _ if skips => self.skip(least_bytes)?,
+            code::STRING => return self.strings(count).map(Value::Strings),
+            code::F32 | code::F64 => return self.numbers(count, |reader| reader.float(code)).map(Value::Floats),
+            _ => return self.numbers(count, |reader| reader.integer(code)).map(Value::Integers),
+        }
+        Ok(Value::Skipped)
+    }
+
+    fn strings(&mut self, count: u64) -> Result<Strings> {
+        let mut strings = Strings::with_capacity(count as usize);
+        for _ in 0..count {
+            let length = self.u64()?;
+            self.pieces(length, |piece| strings.append(piece))?;
+            strings.end();
+        }
+        Ok(strings)
+    }
+
+    fn numbers<T>(&mut self, count: u64, next: impl Fn(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        self.numbers += count;
+        ensure!(self.numbers <= 2 * MAX_LIST, "the header's lists pass the limit of {} numbers", 2 * MAX_LIST);
+        let mut numbers = Vec::with_capacity(count as usize);
+        (0..count).try_for_each(|_| next(self).map(|number| numbers.push(number)))?;
+        Ok(numbers)
     }
 
     fn tensor(&mut self) -> Result<Tensor> {
-        let name = self.text()?;
+        let name = self.name()?;
         let rank = self.u32()? as usize;
         ensure!(rank <= 4, "tensor {name:.80?} has {rank} dimensions, and the limit is 4");
         let mut shape = [1; 4];
@@ -191,6 +286,6 @@ impl<R: Read> Reader<R> {
         let format = Format::from_code(self.u32()?).with_context(|| format!("in tensor {name:.80?}"))?;
         let (columns, block) = (shape[0], format.block_values());
         ensure!(columns % block == 0, "tensor {name:.80?} has rows of {columns}, but {format} has blocks of {block}");
-        Ok(Tensor { name, format, shape, offset: self.u64()?, runs: None })
+        Ok(Tensor { name, format, shape, part: 0, offset: self.u64()?, runs: None })
     }
 }

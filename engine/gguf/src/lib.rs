@@ -5,30 +5,30 @@
 
 mod format;
 mod header;
+mod parts;
 mod value;
 mod writer;
 
-use std::collections::HashMap;
-use std::fs::File;
-use std::io::{BufReader, ErrorKind};
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
 pub use format::{Format, codebook};
+use header::{Header, Vocabulary};
+pub use parts::Part;
 pub use value::{FromValue, Strings, Value};
 pub use writer::Writer;
 
 /// An open GGUF, whose header has been read and checked.
 pub struct Gguf {
-    metadata: HashMap<String, Value>,
-    tensors: HashMap<String, Tensor>,
+    header: Header,
     data: Data,
 }
 
 enum Data {
-    File(File),
+    Files(Vec<Part>),
     Memory(Vec<u8>),
 }
 
@@ -39,6 +39,7 @@ pub struct Tensor {
     pub format: Format,
     /// Innermost first, and padded with ones: columns, rows, then stacked matrices.
     pub shape: [usize; 4],
+    part: usize,
     offset: u64,
     /// In a selection that is not one stretch: how many rows lie together, and how far it is to the next such run.
     runs: Option<(usize, usize)>,
@@ -68,40 +69,53 @@ impl Tensor {
 }
 
 impl Gguf {
+    /// If the model is split, `path` is any of its parts.
     pub fn open(path: &Path) -> Result<Self> {
-        let open = || {
-            // Asked before opening, which would block on a pipe.
-            let about = std::fs::metadata(path)?;
-            ensure!(about.is_file(), "it is not a regular file");
-            let file = File::open(path)?;
-            let (metadata, tensors) = header::read(BufReader::with_capacity(1 << 16, &file), about.len())?;
-            Ok(Self { metadata, tensors, data: Data::File(file) })
-        };
-        open().with_context(|| format!("cannot load {}", path.display()))
+        Self::open_with(path, Vocabulary::Keep)
+    }
+
+    /// Skips the tokenizer's lists, which makes it several times faster than [`Gguf::open`].
+    pub fn open_without_vocabulary(path: &Path) -> Result<Self> {
+        Self::open_with(path, Vocabulary::Skip)
+    }
+
+    fn open_with(path: &Path, vocabulary: Vocabulary) -> Result<Self> {
+        let (header, parts) =
+            parts::open(path, vocabulary).with_context(|| format!("cannot load {}", path.display()))?;
+        Ok(Self { header, data: Data::Files(parts) })
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
-        let (metadata, tensors) = header::read(bytes.as_slice(), bytes.len() as u64)?;
-        Ok(Self { metadata, tensors, data: Data::Memory(bytes) })
+        let header = Header::read(bytes.as_slice(), bytes.len() as u64, Vocabulary::Keep)?;
+        Ok(Self { header, data: Data::Memory(bytes) })
+    }
+
+    /// The files that were opened.
+    pub fn parts(&self) -> &[Part] {
+        if let Data::Files(parts) = &self.data { parts } else { &[] }
     }
 
     /// The value under `key`, if there is one. A value of another type is an error.
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
-        let convert = |value| T::from_value(value).with_context(|| format!("the model's {key} is not {}", T::EXPECTED));
-        self.metadata.get(key).map(convert).transpose()
+        self.header.get(key)
     }
 
     pub fn require<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<T> {
-        self.get(key)?.with_context(|| format!("the model's metadata lacks {key}"))
+        self.header.require(key)
+    }
+
+    /// In no particular order.
+    pub fn metadata(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.header.metadata.iter().map(|(key, value)| (key.as_str(), value))
     }
 
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
-        self.tensors.get(name)
+        self.header.tensors.get(name)
     }
 
     /// In no particular order.
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        self.tensors.values()
+        self.header.tensors.values()
     }
 
     /// Fills `bytes` with stored rows of `tensor`, from `first_row` on. Threads may call this at once.
@@ -122,12 +136,14 @@ impl Gguf {
         let start = tensor.offset + skipped as u64;
         match &self.data {
             Data::Memory(all) => bytes.copy_from_slice(&all[start as usize..][..bytes.len()]),
-            Data::File(file) => match std::os::unix::fs::FileExt::read_exact_at(file, bytes, start) {
-                Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
-                    bail!("the model file was cut short while in use")
+            Data::Files(parts) => {
+                match std::os::unix::fs::FileExt::read_exact_at(&parts[tensor.part].file, bytes, start) {
+                    Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                        bail!("the model file was cut short while in use")
+                    }
+                    result => result.with_context(|| format!("cannot read {} from the model file", tensor.name))?,
                 }
-                result => result.with_context(|| format!("cannot read {} from the model file", tensor.name))?,
-            },
+            }
         }
         Ok(())
     }

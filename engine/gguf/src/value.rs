@@ -10,8 +10,8 @@ pub enum Value {
     Integers(Vec<i64>),
     Floats(Vec<f32>),
     Strings(Strings),
-    /// Arrays of arrays, which the format allows and no model needs.
-    Nested,
+    /// A list that was not kept: a vocabulary that was not wanted, or a list of lists, which no model needs.
+    Skipped,
 }
 
 /// Byte strings in one buffer: a vocabulary has hundreds of thousands, and some are not UTF-8.
@@ -34,12 +34,18 @@ impl Strings {
         (0..self.len()).map(|index| &self[index])
     }
 
-    /// Adds a string of `length` zeros, for the caller to fill.
-    pub(crate) fn grow(&mut self, length: usize) -> &mut [u8] {
-        let start = self.bytes.len();
-        self.bytes.resize(start + length, 0);
+    /// With room for `count` strings of a token's usual length.
+    pub(crate) fn with_capacity(count: usize) -> Self {
+        Self { bytes: Vec::with_capacity(16 * count), ends: Vec::with_capacity(count) }
+    }
+
+    /// Adds to the string that [`Strings::end`] will complete.
+    pub(crate) fn append(&mut self, piece: &[u8]) {
+        self.bytes.extend_from_slice(piece);
+    }
+
+    pub(crate) fn end(&mut self) {
         self.ends.push(self.bytes.len() as u32);
-        &mut self.bytes[start..]
     }
 }
 
@@ -56,7 +62,8 @@ impl<S: AsRef<[u8]>> FromIterator<S> for Strings {
     fn from_iter<I: IntoIterator<Item = S>>(items: I) -> Self {
         let mut strings = Self::default();
         for item in items {
-            strings.grow(item.as_ref().len()).copy_from_slice(item.as_ref());
+            strings.append(item.as_ref());
+            strings.end();
         }
         strings
     }

@@ -1,10 +1,11 @@
 //! Writes a GGUF in memory, for generated models.
 
-use crate::header::{DEFAULT_ALIGNMENT, MAGIC, code};
+use crate::header::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, MAGIC, code};
 use crate::{Format, Value};
 
 #[derive(Default)]
 pub struct Writer {
+    alignment: Option<usize>,
     keys: u64,
     tensors: u64,
     metadata: Vec<u8>,
@@ -15,6 +16,10 @@ pub struct Writer {
 impl Writer {
     /// Integers are stored in 32 bits, as models do: alone without a sign, in lists with one.
     pub fn set(&mut self, key: &str, value: Value) {
+        if let (ALIGNMENT_KEY, Value::Integer(bytes)) = (key, &value) {
+            assert_eq!(self.tensors, 0, "the alignment comes before the tensors");
+            self.alignment = Some(*bytes as usize);
+        }
         self.keys += 1;
         let out = &mut self.metadata;
         put_string(out, key.as_bytes());
@@ -38,7 +43,7 @@ impl Writer {
                 start_list(out, code::STRING, strings.len());
                 strings.iter().for_each(|string| put_string(out, string));
             }
-            Value::Nested => start_list(out, code::ARRAY, 0),
+            Value::Skipped => start_list(out, code::ARRAY, 0),
         }
     }
 
@@ -52,13 +57,13 @@ impl Writer {
         self.listing.extend(format.code().to_le_bytes());
         self.listing.extend((self.data.len() as u64).to_le_bytes());
         self.data.extend(bytes);
-        align(&mut self.data);
+        align(&mut self.data, self.alignment);
     }
 
     pub fn finish(self) -> Vec<u8> {
         let (version, tensors, keys) = (3u32.to_le_bytes(), self.tensors.to_le_bytes(), self.keys.to_le_bytes());
         let mut file = [&MAGIC[..], &version, &tensors, &keys, &self.metadata, &self.listing].concat();
-        align(&mut file);
+        align(&mut file, self.alignment);
         file.extend(self.data);
         file
     }
@@ -74,6 +79,6 @@ fn start_list(out: &mut Vec<u8>, item_code: u32, length: usize) {
     out.extend((length as u64).to_le_bytes());
 }
 
-fn align(bytes: &mut Vec<u8>) {
-    bytes.resize(bytes.len().next_multiple_of(DEFAULT_ALIGNMENT as usize), 0);
+fn align(bytes: &mut Vec<u8>, alignment: Option<usize>) {
+    bytes.resize(bytes.len().next_multiple_of(alignment.unwrap_or(DEFAULT_ALIGNMENT as usize)), 0);
 }

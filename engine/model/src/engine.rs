@@ -134,7 +134,7 @@ impl<E: Executor> Engine<E> {
             "there may be 1 to {MAX_SEQUENCES} sequences, not {sequences}"
         );
         let gguf = match options.model {
-            Source::File(path) => Gguf::open(path)?,
+            Source::File(path) => Gguf::open_without_vocabulary(path)?,
             Source::Memory(bytes) => Gguf::from_bytes(bytes.to_vec())?,
         };
         let plan = Plan::read(&gguf)?;

@@ -77,9 +77,6 @@ impl Plan {
     /// Reads and checks everything but the matrices' data. A tensor that the plan would ignore is an error, since
     /// the model's answers would be wrong without it.
     pub fn read(gguf: &Gguf) -> Result<Self> {
-        if let Some(parts @ 2..) = gguf.get::<u32>("split.count")? {
-            bail!("the model is split into {parts} files; join them with `llama-gguf-split --merge`");
-        }
         let (family, used) = (Family::of(gguf)?, Default::default());
         let reader = Reader::new(gguf, family, &used)?;
         let plan = family.plan(reader)?;
