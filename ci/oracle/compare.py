@@ -5,13 +5,14 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import layouts
 import logits
 import text
 from harness import Harness, Verdict
 
-CHECKS: dict[str, Callable[[Harness], Iterator[Verdict]]] = {
-    check.__name__: check for check in (text.tokenizers, text.templates, logits.tiny, logits.smollm2)
-}
+USUAL = [text.tokenizers, text.templates, logits.families, layouts.layouts, logits.tiny, logits.smollm2]
+ON_REQUEST = [logits.every_pair]
+CHECKS: dict[str, Callable[[Harness], Iterator[Verdict]]] = {check.__name__: check for check in USUAL + ON_REQUEST}
 
 
 def main(program: str, shared: str, *names: str) -> int:
@@ -20,7 +21,7 @@ def main(program: str, shared: str, *names: str) -> int:
     verdicts = []
     with tempfile.TemporaryDirectory() as scratch:
         harness = Harness(Path(program), Path(shared), Path(scratch))
-        for name in names or CHECKS:
+        for name in names or [check.__name__ for check in USUAL]:
             for verdict in CHECKS[name](harness):
                 print(f"{'ok' if verdict.passed else 'FAILED':7}{name:11}{verdict.case:38}{verdict.detail}", flush=True)
                 verdicts.append(verdict.passed)

@@ -8,9 +8,12 @@ import numpy as np
 import tiny_models
 from harness import Harness, Verdict
 
-FAMILIES = ["llama", "qwen2", "qwen3", "qwen3moe"]
-TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "IQ3_S", "IQ4_XS"]
-SHORT, LONG = 48, 600  # The long sequence crosses prefill chunks.
+FAMILIES = list(tiny_models.RECIPES)
+TYPES = tiny_models.TYPES
+MIXTURES = ("moe", "gpt-oss", "deepseek2", "qwen3next")
+SHORT, LONG = 48, 600  # Both pass the sliding window, and the long one crosses prefill chunks.
+TWIN_LENGTHS = [SHORT, SHORT, LONG]  # One for each seed.
+TYPE_TURNS = 6  # `tiny` gives each family every sixth type, so each type meets two families.
 
 # Limits on the median position's normalised squared error. The cache is F16, so F32 shares that limit.
 LIMITS = {"F32": 2e-5, "F16": 2e-5, "BF16": 5e-4}
@@ -60,22 +63,37 @@ def compare(h: Harness, case: str, model: Path, twin: Path, tokens: list[int], k
             gpu = [] if variant.startswith("cpu/") else ["--require-gpu"]
             h.kiln("logits", model, "--tokens", ids, "--out", out, "--variant", variant, *gpu, *mode)
             runs[" ".join([variant, *mode])] = errors(out, reference)
-    return judge(case, runs, kind, "moe" in case)
+    return judge(case, runs, kind, any(name in case for name in MIXTURES))
 
 
 def random_tokens(count: int, seed: int) -> list[int]:
     return np.random.default_rng(seed).integers(0, tiny_models.VOCAB, count).tolist()
 
 
-def tiny(h: Harness) -> Iterator[Verdict]:
-    model, twin = h.scratch / "model.gguf", h.scratch / "twin.gguf"
+def pair(h: Harness, family: str, kind: str) -> Verdict:
+    model, twin, seed = h.scratch / "model.gguf", h.scratch / "twin.gguf", TYPES.index(kind) + 1
+    tiny_models.write(family, str(model), kind, seed)
+    tiny_models.write(family, str(twin), kind, seed, dequantized=True)
+    coarsest = "MXFP4" if family == "gpt-oss" else kind
+    return compare(h, f"{family} {kind}", model, twin, random_tokens(SHORT, seed), coarsest)
+
+
+def families(h: Harness) -> Iterator[Verdict]:
+    """Each family on F32 twins, where no quantisation noise can hide a mistake."""
+    twin = h.scratch / "twin.gguf"
     for family in FAMILIES:
-        for seed, kind in enumerate(TYPES, 1):
-            tiny_models.write(family, str(model), kind, seed)
-            tiny_models.write(family, str(twin), kind, seed, dequantized=True)
-            yield compare(h, f"{family} {kind}", model, twin, random_tokens(SHORT, seed), kind)
-            if kind == "Q4_K":
-                yield compare(h, f"{family} {kind} twin, {LONG} tokens", twin, twin, random_tokens(LONG, seed), "F32")
+        for seed, length in enumerate(TWIN_LENGTHS, 1):
+            tiny_models.write(family, str(twin), "F32", seed, dequantized=True)
+            yield compare(h, f"{family} seed {seed}, {length} tokens", twin, twin, random_tokens(length, seed), "F32")
+
+
+def tiny(h: Harness) -> Iterator[Verdict]:
+    for turn, family in enumerate(FAMILIES):
+        yield from (pair(h, family, kind) for kind in TYPES[turn % TYPE_TURNS :: TYPE_TURNS])
+
+
+def every_pair(h: Harness) -> Iterator[Verdict]:
+    yield from (pair(h, family, kind) for family in FAMILIES for kind in TYPES)
 
 
 def joke(h: Harness, model: Path, twin: Path, kind: str) -> Verdict:
