@@ -58,7 +58,7 @@ mod tests {
 
     #[test]
     fn a_change_to_any_part_is_noticed() {
-        let whole = Gguf::from_bytes(Recipe::new(Family::Llama, Format::Q4_0).generate()).unwrap();
+        let whole = Gguf::from_bytes(Recipe::new(Family::Qwen2, Format::Q4_0).generate()).unwrap();
         let mut writers = [Writer::default(), Writer::default()];
         whole.metadata().for_each(|(key, value)| writers[0].set(key, value.clone()));
         for tensor in whole.tensors() {
