@@ -22,6 +22,12 @@ INLINE void store_activations(Half* row, int column, float4 values, float scale)
     pairs[4] = narrow_clamped(values.z * scale, values.w * scale);
 }
 
+INLINE float4 load_activations(const Half* row, int column) {
+    const uint32_t* const pairs = reinterpret_cast<const uint32_t*>(row + shuffled(column));
+    return {widen(pairs[0]).x, widen(pairs[0]).y, widen(pairs[4]).x, widen(pairs[4]).y};
+}
+
+INLINE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
 INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 INLINE float squares(float4 a) { return a.x * a.x + a.y * a.y + a.z * a.z + a.w * a.w; }
 
@@ -43,7 +49,8 @@ struct Activation {
     }
 };
 
-// RMS normalisation. `weight` is padded with zeros, like the rows it meets.
+// RMS normalisation. `weight` is padded with zeros, like the rows it meets. An inverse width of 0 and an epsilon
+// of 1 leave the size as it is.
 struct Norm {
     const float* weight;
     float inverse_width, epsilon;

@@ -9,14 +9,15 @@ use kiln_model::seeded::Recipe;
 
 /// Every case, with its name.
 pub fn suite() -> Vec<(String, Case)> {
-    let families = Family::ALL[..4].iter().map(|&family| (format!("family/{family}"), family_case(family)));
+    let families = Family::ALL.iter().map(|&family| (format!("family/{family}"), family_case(family)));
     let formats = Format::ALL.iter().map(|&format| (format!("format/{format}"), format_case(format)));
     let experts = Format::ALL
         .iter()
         .flat_map(|&format| experts_cases(format).map(|(name, case)| (format!("experts/{name}-{format}"), case)));
-    let depths = [64, 128, 256].map(|head_size| (format!("depth/{head_size}"), depth_case(head_size)));
+    let depths = [64, 128, 256, 512].map(|head_size| (format!("depth/{head_size}"), depth_case(head_size)));
+    let blocks = block_cases().into_iter().map(|(name, case)| (format!("block/{name}"), case));
     let shapes = shape_cases().into_iter().map(|(name, case)| (format!("shape/{name}"), case));
-    families.chain(formats).chain(experts).chain(depths).chain(shapes).collect()
+    families.chain(formats).chain(experts).chain(depths).chain(blocks).chain(shapes).collect()
 }
 
 /// A model of few weights. Its width is no whole block, so it is for floats alone.
@@ -26,7 +27,8 @@ fn slim(family: Family) -> Recipe {
 
 /// In F16, where quantisation noise cannot hide a mistake.
 fn family_case(family: Family) -> Case {
-    Case::new(Recipe { layers: 2, heads: 4, kv_heads: 2, ..slim(family) })
+    let recipe = slim(family);
+    Case::new(Recipe { layers: recipe.layers.max(2), heads: 4, kv_heads: 2, ..recipe })
 }
 
 /// A matmul is unrolled over its tokens, so each size of block is run full and nearly empty, and every token's logits
@@ -48,16 +50,41 @@ fn experts_cases(format: Format) -> [(&'static str, Case); 2] {
 
 /// Decoding after a prompt so long that the cache is split among blocks.
 fn depth_case(head_size: usize) -> Case {
-    let recipe = Recipe { head_size, heads: 4, kv_heads: 2, ..slim(Family::Qwen3) };
+    let kv_heads = if head_size < 512 { 2 } else { 1 };
+    let recipe = Recipe { head_size, heads: 2 * kv_heads, kv_heads, ..slim(Family::Qwen3) };
     Case { outputs: 32, ..Case::feeding(recipe, &[40, 360, 1, 1]) }
+}
+
+/// A prompt for each of some sequences, and two steps of them all.
+fn with_prompts(recipe: Recipe, prompts: &[u32]) -> Case {
+    let step = vec![1; prompts.len()];
+    Case { batches: vec![prompts.to_vec(), step.clone(), step], outputs: 4, ..Case::new(recipe) }
+}
+
+/// The paths of the newer blocks that their families' cases leave out.
+fn block_cases() -> Vec<(&'static str, Case)> {
+    let windowed = |window| Recipe { layers: 1, heads: 1, head_size: 16, window, ..slim(Family::Gemma3) };
+    let sinks = Recipe { layers: 1, window: 290, experts: 6, experts_used: 5, ..slim(Family::GptOss) };
+    let latent = |heads| Recipe { layers: 1, heads, head_size: 32, ..slim(Family::DeepSeek2) };
+    let delta_net = Recipe { layers: 1, ..slim(Family::Qwen35) };
+    let gemma = Recipe { head_size: 32, ..slim(Family::Gemma4) };
+    let unlike_gates = Recipe { width: 64, up_format: Format::Q8_0, head_size: 32, ..slim(Family::Qwen35Moe) };
+    let spans = |recipe| Case { batches: vec![vec![2, 1, 35], vec![1, 3, 2], vec![1; 3]], ..Case::new(recipe) };
+    vec![
+        ("window-ring", Case::feeding(Recipe { width: 16, inner: 8, ..windowed(40) }, &[2048, 140, 1, 1])),
+        ("window-splits", Case::feeding(sinks, &[330, 1, 1])),
+        ("latent-groups", with_prompts(latent(9), &[9, 1])),
+        ("latent-depth", Case::feeding(latent(1), &[270, 1, 1])),
+        ("delta-net-spans", spans(delta_net)),
+        ("shared-caches", spans(gemma.clone())),
+        ("experts-beside-dense", Case::new(Recipe { layers: 2, experts: 4, ..gemma })),
+        ("shared-unlike-gates", Case::new(unlike_gates)),
+        ("wide-post-norms", Case::feeding(Recipe { width: 6200, inner: 8, ..windowed(5) }, &[2, 1])),
+    ]
 }
 
 fn shape_cases() -> Vec<(&'static str, Case)> {
     let llama = slim(Family::Llama);
-    let with_prompts = |recipe: Recipe, prompts: &[u32]| {
-        let step = vec![1; prompts.len()];
-        Case { batches: vec![prompts.to_vec(), step.clone(), step], outputs: 4, ..Case::new(recipe) }
-    };
     let mixed = |family| Recipe {
         wide_format: Format::Q6_K,
         up_format: Format::Q5_0,

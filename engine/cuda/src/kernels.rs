@@ -84,6 +84,11 @@ impl Kernels {
 }
 
 impl Kernel {
+    /// How many blocks cover this many of its rows.
+    pub fn blocks_for(&self, rows: usize) -> usize {
+        rows.div_ceil(self.shape.rows as usize)
+    }
+
     /// `arguments` mirrors the kernel's `Arguments`.
     pub fn launch<A>(&self, stream: &Stream, grid: [usize; 3], arguments: &A) -> Result<()> {
         self.launch_with_shared(stream, grid, self.shape.shared_bytes as usize, arguments)

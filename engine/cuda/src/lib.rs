@@ -4,6 +4,7 @@
 
 mod arena;
 mod driver;
+mod exchange;
 mod kernels;
 mod model;
 mod pass;
@@ -15,14 +16,16 @@ use std::collections::HashMap;
 use anyhow::{Context, Result};
 use kiln_abi::{Error, ErrorKind, KernelUse, Options};
 use kiln_gguf::Gguf;
+use kiln_model::plan::Block;
 use kiln_model::{Capacity, Chunk, Engine, Executor, Plan, Rows};
 
 use arena::Arena;
 use driver::{Device, DeviceMemory, Graph, Stream};
+use exchange::Exchange;
 use kernels::Kernels;
 use model::Model;
 use pass::Pass;
-use scratch::{Exchange, Scratch};
+use scratch::Scratch;
 
 kiln_abi::export!(Engine<Cuda>);
 
@@ -55,8 +58,8 @@ impl Executor for Cuda {
     fn load(gguf: Gguf, plan: Plan, options: &Options) -> Result<Self> {
         let device = Device::open(options.gpu.context("a CUDA variant needs a driver and a card")?)?;
         let kernels = Kernels::linked(&device)?;
-        let place = |arena: &mut Arena, capacity| -> Result<(Model, Scratch, Vec<upload::Job>)> {
-            let (model, jobs) = Model::place(&plan, options, &kernels, arena)?;
+        let place = |arena: &mut Arena, capacity: Capacity| -> Result<(Model, Scratch, Vec<upload::Job>)> {
+            let (model, jobs) = Model::place(&plan, options, capacity.tokens, &kernels, arena)?;
             let scratch = Scratch::place(&model, capacity, &device, arena);
             Ok((model, scratch, jobs))
         };
@@ -84,20 +87,18 @@ impl Executor for Cuda {
     fn run(&mut self, chunk: &Chunk, rows: &mut Rows) -> Result<()> {
         self.device.make_current()?;
         self.exchange.post(chunk);
-        let Self { graphs, stream, kernels, model, scratch, exchange, device, .. } = self;
-        let pass = Pass { device, stream, kernels, model, scratch, exchange, chunk, beside: false };
         // A decode step's launches depend on nothing but these counts: positions are read on the card.
         if chunk.spans.len() == chunk.tokens.len() {
             let key = [chunk.tokens.len(), chunk.outputs.len(), rows.top()];
-            if !graphs.contains_key(&key) {
-                if graphs.len() == MAX_GRAPHS {
-                    graphs.clear();
+            if !self.graphs.contains_key(&key) {
+                if self.graphs.len() == MAX_GRAPHS {
+                    self.graphs.clear();
                 }
-                graphs.insert(key, stream.capture(|| pass.launch(rows.top()))?);
+                self.graphs.insert(key, self.stream.capture(|| Pass::new(self, chunk)?.launch(rows.top()))?);
             }
-            stream.replay(&graphs[&key])?;
+            self.stream.replay(&self.graphs[&key])?;
         } else {
-            pass.launch(rows.top())?;
+            Pass::new(self, chunk)?.launch(rows.top())?;
         }
         self.collect(chunk.outputs.len(), rows)
     }
@@ -124,7 +125,7 @@ impl Cuda {
 }
 
 fn ideal_capacity(plan: &Plan, options: &Options) -> Capacity {
-    let mixture = plan.matrices().any(|matrix| matrix.stack() > 1);
+    let mixture = plan.blocks().any(|block| matches!(block, Block::Experts(_)));
     let sequences = options.sequences as usize;
     let tokens = (knob("CHUNK", CHUNK_TOKENS) << usize::from(mixture)).min(options.context as usize * sequences);
     Capacity { tokens, outputs: sequences.clamp(32, 128).min(tokens) }

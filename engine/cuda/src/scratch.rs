@@ -1,13 +1,10 @@
-//! The buffers that a pass works in: on the card, and in host memory that kernels reach.
+//! The buffers on the card that a pass works in.
 
-use anyhow::Result;
-use kiln_abi::{Candidate, MAX_TOP};
-use kiln_model::{Capacity, Chunk};
+use kiln_model::Capacity;
 
 use crate::arena::Arena;
-use crate::driver::{Address, Device, HostMemory};
-use crate::kernels::Kernels;
-use crate::model::{Attention, Mlp, Model};
+use crate::driver::{Address, Device};
+use crate::model::{Block, DeltaNet, Mlp, Model};
 
 /// The most tokens in a matmul's block, and the most queries in a decode attention's.
 const MAX_BLOCK_TOKENS: usize = 128;
@@ -15,7 +12,8 @@ const MAX_BLOCK_QUERIES: usize = 8;
 /// Room for splits of a matmul, in tokens.
 const SPLIT_TOKENS: usize = 1024;
 
-/// Rows of activations are f16, and rows of sums f32. Each buffer has room for the step that needs the most.
+/// Rows of activations are f16, and rows of sums f32. Each buffer has room for the step that needs the most, and only
+/// ever holds one of the two, since padding is read and must be finite.
 pub struct Scratch {
     pub capacity: Capacity,
     pub places: Address,
@@ -24,6 +22,10 @@ pub struct Scratch {
     /// What the latest matrix gave, and how many values fit.
     pub sums: Address,
     pub sums_room: usize,
+    /// For floats that a block keeps past its next matrix.
+    pub spare: [Address; 2],
+    /// What the projection gave, and the rows of the table.
+    pub layer_inputs: [Address; 2],
     pub queries: Address,
     pub attended: Address,
     /// For decode attention that is split over at most `split_blocks` blocks.
@@ -31,6 +33,7 @@ pub struct Scratch {
     pub arrivals: Address,
     pub split_blocks: usize,
     pub inner: Address,
+    pub shared_inner: Address,
     pub scores: Address,
     pub picks: Address,
     pub shares: Address,
@@ -38,84 +41,105 @@ pub struct Scratch {
     pub block_rows: Address,
 }
 
+/// How many values a block needs in each buffer, for each token.
+#[derive(Default)]
+struct Needs {
+    normed: usize,
+    /// In `sums`: for a matmul that may be split, and for one that may not.
+    splittable: usize,
+    unsplit: usize,
+    spare: [usize; 2],
+    queries: usize,
+    attended: usize,
+    inner: usize,
+    shared_inner: usize,
+    scores: usize,
+    picks: usize,
+    /// These two are not for each token.
+    head_size: usize,
+    experts: usize,
+}
+
+impl Needs {
+    fn of(block: &Block) -> Self {
+        let sums = |mlp: &Mlp| mlp.down.rows().max(if mlp.inputs.gated { 0 } else { mlp.inputs.rows() });
+        let none = Self::default();
+        match block {
+            Block::Attention(block) => Self {
+                splittable: block.inputs.rows(),
+                queries: block.heads * block.cache.padded_size,
+                attended: block.output.stride(),
+                head_size: block.cache.padded_size,
+                ..none
+            },
+            Block::LatentAttention(block) => Self {
+                normed: (block.heads() * block.key_up.stride()).max(block.queries.stride()).max(block.output.stride()),
+                unsplit: block.queries.rows(),
+                spare: [block.inputs.rows(), (block.heads() * block.key_up.rows()).max(block.output.stride())],
+                queries: block.heads() * block.cache.padded_size,
+                attended: block.heads() * block.value_up.stride(),
+                head_size: block.cache.padded_size,
+                ..none
+            },
+            Block::DeltaNet(block) => Self {
+                unsplit: block.inputs.rows(),
+                spare: [block.slots() + block.value_heads, block.value_heads].map(|heads| heads * DeltaNet::HEAD_SIZE),
+                attended: block.output.stride(),
+                ..none
+            },
+            Block::FeedForward(block) => Self { unsplit: sums(&block.mlp), inner: block.mlp.down.stride(), ..none },
+            Block::Experts(block) => {
+                let (router, shared) = (&block.router, block.shared.as_ref().map(|shared| &shared.mlp));
+                Self {
+                    unsplit: (router.used * sums(&block.mlp)).max(shared.map_or(0, sums)),
+                    spare: [shared.map_or(0, |mlp| mlp.down.rows()), 0],
+                    inner: router.used * block.mlp.down.stride(),
+                    shared_inner: shared.map_or(0, |mlp| mlp.down.stride()),
+                    scores: router.weights.rows(),
+                    picks: router.used,
+                    experts: router.experts,
+                    ..none
+                }
+            }
+            Block::LayerInput(block) => Self { splittable: block.gate.rows(), inner: block.down.stride(), ..none },
+        }
+    }
+}
+
 impl Scratch {
     pub fn place(model: &Model, capacity: Capacity, device: &Device, arena: &mut Arena) -> Self {
-        let attention = |size: fn(&Attention) -> usize| model.attentions().map(size).max().unwrap_or(0);
-        let mlp = |size: fn(&Mlp) -> usize| model.mlps().map(size).max().unwrap_or(0);
+        let needs: Vec<_> = model.steps.iter().map(|step| Needs::of(&step.block)).collect();
+        let most = |need: fn(&Needs) -> usize| needs.iter().map(need).max().unwrap_or(0);
         let (tokens, stride) = (capacity.tokens, model.output.stride());
-        let picks = tokens * mlp(|mlp| mlp.router.as_ref().map_or(0, |router| router.used));
-        let experts = mlp(|mlp| mlp.router.as_ref().map_or(0, |router| router.experts));
+        let picks = tokens * most(|needs| needs.picks);
         let split_blocks = 2 * device.multiprocessors;
-
-        let splittable = attention(|step| step.inputs.rows().max(step.output.rows()));
-        let unsplit = mlp(|mlp| mlp.used() * mlp.down.rows().max(if mlp.inputs.gated { 0 } else { mlp.inputs.rows() }));
-        let sums_room = (tokens.max(SPLIT_TOKENS.min(16 * tokens)) * splittable)
-            .max(tokens * unsplit)
+        let partial = most(|needs| needs.head_size) + 4;
+        let spare = [most(|needs| needs.spare[0]), most(|needs| needs.spare[1])];
+        let layer_input = model.layer_inputs.as_ref().map_or(0, |inputs| inputs.table.stride());
+        let sums_room = (tokens.max(SPLIT_TOKENS.min(16 * tokens)) * most(|needs| needs.splittable).max(stride))
+            .max(tokens * most(|needs| needs.unsplit))
             .max(capacity.outputs * model.output.rows());
-        let partial = attention(|step| step.padded_size + 4);
         Self {
             places: arena.reserve("places", 8 * tokens),
             residual: arena.reserve("residual", 4 * tokens * stride),
-            normed: arena.reserve("normed", 2 * tokens * stride),
+            normed: arena.reserve("normed", 2 * tokens * most(|needs| needs.normed).max(stride)),
             sums: arena.reserve("sums", 4 * sums_room),
-            queries: arena.reserve("queries", 2 * tokens * attention(|step| step.heads * step.padded_size)),
-            attended: arena.reserve("attended", 2 * tokens * attention(|step| step.output.stride())),
+            spare: spare.map(|floats| arena.reserve("spare", 4 * tokens * floats)),
+            layer_inputs: ["projected", "looked_up"].map(|name| arena.reserve(name, 4 * tokens * layer_input)),
+            queries: arena.reserve("queries", 2 * tokens * most(|needs| needs.queries)),
+            attended: arena.reserve("attended", 2 * tokens * most(|needs| needs.attended)),
             partials: arena.reserve("partials", 4 * split_blocks * MAX_BLOCK_QUERIES * partial),
             arrivals: arena.reserve("arrivals", 4 * split_blocks),
-            inner: arena.reserve("inner", 2 * tokens * mlp(|mlp| mlp.used() * mlp.down.stride())),
-            scores: arena
-                .reserve("scores", 4 * tokens * mlp(|mlp| mlp.router.as_ref().map_or(0, |r| r.weights.rows()))),
+            inner: arena.reserve("inner", 2 * tokens * most(|needs| needs.inner)),
+            shared_inner: arena.reserve("shared_inner", 2 * tokens * most(|needs| needs.shared_inner)),
+            scores: arena.reserve("scores", 4 * tokens * most(|needs| needs.scores)),
             picks: arena.reserve("picks", 4 * picks),
             shares: arena.reserve("shares", 4 * picks),
             block_experts: arena.reserve("block_experts", 4 * picks),
-            block_rows: arena.reserve("block_rows", 4 * (picks + experts * MAX_BLOCK_TOKENS)),
+            block_rows: arena.reserve("block_rows", 4 * (picks + most(|needs| needs.experts) * MAX_BLOCK_TOKENS)),
             capacity,
             sums_room,
             split_blocks,
         }
-    }
-}
-
-/// A chunk's inputs and its best candidates. Kernels reach them directly, so a decode step needs no copy.
-pub struct Exchange {
-    /// Each token's sequence, position and id, padded.
-    pub tokens: HostMemory<[u32; 4]>,
-    pub outputs: HostMemory<u32>,
-    /// By row, then by stretch of the vocabulary: a token and the bits of its logit.
-    pub best: HostMemory<[u32; 2]>,
-    pub stretches: usize,
-    stretch: usize,
-    vocabulary: usize,
-}
-
-impl Exchange {
-    pub fn new(model: &Model, capacity: Capacity, kernels: &Kernels) -> Result<Self> {
-        let stretch = kernels.get("top")?.shape.rows as usize;
-        let stretches = model.vocabulary.div_ceil(stretch);
-        Ok(Self {
-            tokens: HostMemory::new(capacity.tokens)?,
-            outputs: HostMemory::new(capacity.outputs)?,
-            best: HostMemory::new(capacity.outputs * stretches * MAX_TOP as usize)?,
-            vocabulary: model.vocabulary,
-            stretches,
-            stretch,
-        })
-    }
-
-    pub fn post(&mut self, chunk: &Chunk) {
-        for ((slot, &id), (sequence, position)) in
-            self.tokens.get_mut().iter_mut().zip(&chunk.tokens).zip(chunk.places())
-        {
-            *slot = [sequence, position, id, 0];
-        }
-        self.outputs.get_mut()[..chunk.outputs.len()].copy_from_slice(&chunk.outputs);
-    }
-
-    /// The best `top` of each stretch of a row. The last stretch may have fewer.
-    pub fn candidates(&self, row: usize, top: usize) -> impl Iterator<Item = Candidate> {
-        let whole = self.stretches - 1;
-        let count = whole * top + top.min(self.vocabulary - whole * self.stretch);
-        let entries = &self.best.get()[row * self.stretches * top..][..count];
-        entries.iter().map(|&[token, bits]| Candidate { token, logit: f32::from_bits(bits) })
     }
 }

@@ -33,7 +33,7 @@ enum Data {
 }
 
 /// Where a tensor lies in its file. All of it is known to be there, in whole blocks.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Tensor {
     pub name: String,
     pub format: Format,

@@ -1,4 +1,5 @@
 // Attention for many tokens.
+#include "attention/layer.cuh"
 #include "attention/softmax.cuh"
 #include "primitives/overlap.cuh"
 
@@ -19,21 +20,25 @@ struct PrepareHeads : Shape {
         const Place place = layer.places[token];
         if (head < layer.heads) {
             layer.prepare_query<Size>(token, place.position, head, a.queries + (token * layer.heads + head) * (Size / 2));
-        } else if (kv_head < layer.kv_heads) {
-            layer.append_key<Size>(token, place, kv_head);
-        } else if (kv_head < 2 * layer.kv_heads) {
-            layer.append_value<Size>(token, place, kv_head - layer.kv_heads);
+        } else if (layer.keys.start && kv_head < 2 * layer.kv_heads) {
+            const int index = place.position / kPagePositions;
+            Page<Size>* const page = layer.pages_from<Size>(index, place.sequence, kv_head / 2) + index;
+            if (kv_head % 2) layer.append_value<Size>(token, place.position, kv_head / 2, page);
+            else layer.append_key<Size>(token, place.position, kv_head / 2, page);
         }
     }
 };
 
 // One span of tokens against its sequence's cache. The queries of a key head are numbered by token, then by head.
-// Grid: key heads × blocks of queries.
+// Grid: a block for each run of queries of each key head.
 template <int Size>
 struct AttendPrompt : Shape {
-    using Running = RunningAttention<Size, 2>;
-    static constexpr int kRows = kThreads / 32 * Running::kQueries;
-    static constexpr int kPages = smaller(4, (HAS_ASYNC_COPY ? 512 : 256) / Size), kStages = 2;
+    using Warps = Crew<Size == kLatent ? 4 : Size == 512 ? 2 : 1>;
+    using Running = RunningAttention<Size, 2, Warps>;
+    static constexpr int kRows = kThreads / 32 / Warps::kWarps * Running::kQueries;
+    static constexpr int kPages = Size == kLatent ? 2 : larger(1, smaller(4, (HAS_ASYNC_COPY ? 512 : 256) / Size));
+    // Older cards have no room for two stages of wide heads, and read those straight from the cache.
+    static constexpr int kStages = HAS_ASYNC_COPY || Size < 512 ? 2 : 0;
     using Stage = Page<Size>[kPages];
     static constexpr int kSharedBytes = kStages * sizeof(Stage), kChunks = sizeof(Stage) / 16 / kThreads;
 
@@ -47,10 +52,10 @@ struct AttendPrompt : Shape {
     static INLINE void run(const Arguments& a) {
         take_turn();
         const Layer& layer = a.layer;
-        const int group = layer.heads / layer.kv_heads, count = a.tokens * group;
+        const int group = layer.heads / layer.kv_heads, count = a.tokens * group, kv_head = blockIdx.x % layer.kv_heads;
         // The last queries see the most keys, so they start first.
-        const int block_start = (gridDim.y - 1 - blockIdx.y) * kRows;
-        const int warp_start = block_start + warp_index() * Running::kQueries;
+        const int block_start = (gridDim.x - 1 - blockIdx.x) / layer.kv_heads * kRows;
+        const int warp_start = block_start + Warps::index() * Running::kQueries;
         const auto position_of = [&](int query) { return a.place.position + min(query, count - 1) / group; };
 
         Running running;
@@ -59,29 +64,41 @@ struct AttendPrompt : Shape {
             const int query = warp_start + Running::query_of(i);
             last[i] = position_of(query);
             tokens[i] = a.first_token + last[i] - a.place.position;
-            heads[i] = blockIdx.x * group + query % group;
+            heads[i] = kv_head * group + query % group;
             running.start(i, a.queries + (tokens[i] * layer.heads + heads[i]) * (Size / 2));
         }
 
         constexpr int kPositions = kPages * kPagePositions;
         const int warp_last = warp_start < count ? position_of(warp_start + Running::kQueries - 1) : -1;
-        const Page<Size>* const pages = layer.pages_of<Size>(a.place.sequence, blockIdx.x);
-        Stage* const stages = dynamic_shared<Stage>();
-        pipeline<kChunks, kStages - 1>(
-            position_of(block_start + kRows - 1) / kPositions + 1,
-            [&](uint32_t i, int chunk) { return reinterpret_cast<const uint4*>(pages + i * kPages) + chunk * kThreads + threadIdx.x; },
-            [&](uint32_t i, int chunk) { return reinterpret_cast<uint4*>(stages[i % kStages]) + chunk * kThreads + threadIdx.x; },
-            [](int) {},
-            [&](int i, auto go_on) {
-                __syncthreads();
-                go_on();
-                if (i * kPositions <= warp_last) running.template add<kPages>(stages[i % kStages], i * kPositions, last);
-            });
+        const int warp_first = layer.first_seen_by(position_of(warp_start));
+        const int skipped = layer.first_seen_by(position_of(block_start)) / kPositions;
+        const int rounds = position_of(block_start + kRows - 1) / kPositions + 1 - skipped;
+        const Ring<Size> ring = layer.pages_from<Size>(skipped * kPages, a.place.sequence, kv_head);
+        const auto cached = [&](int round) { return ring + (skipped + round) * kPages; };
+        const auto add = [&](int round, const Page<Size>* pages) {
+            const int first = (skipped + round) * kPositions;
+            if (first <= warp_last && first + kPositions > warp_first) running.template add<kPages>(pages, first, last, layer.window);
+        };
+        if constexpr (kStages == 0) {
+            NO_UNROLL for (int round = 0; round < rounds; ++round) add(round, cached(round));
+        } else {
+            Stage* const stages = dynamic_shared<Stage>();
+            pipeline<kChunks, kStages - 1>(
+                rounds,
+                [&](uint32_t i, int chunk) { return reinterpret_cast<const uint4*>(cached(i)) + chunk * kThreads + threadIdx.x; },
+                [&](uint32_t i, int chunk) { return reinterpret_cast<uint4*>(stages[i % 2]) + chunk * kThreads + threadIdx.x; },
+                [](int) {},
+                [&](uint32_t i, auto go_on) {
+                    __syncthreads();
+                    go_on();
+                    add(i, stages[i % 2]);
+                });
+        }
 
         running.finish();
         UNROLL for (int i = 0; i < Running::kOwn; ++i) {
             const bool real = warp_start + Running::query_of(i) < count;
-            const float scale = __fdividef(1.0f, running.total[i]);
+            const float scale = layer.output_scale(heads[i], running.highest[i], running.total[i]);
             running.for_each_sum(i, [&](int index, float x, float y) {
                 if (real) layer.put_output(tokens[i], heads[i], index, x * scale, y * scale);
             });
@@ -96,3 +113,5 @@ struct AttendPrompt : Shape {
 PROMPT_KERNELS(64)
 PROMPT_KERNELS(128)
 PROMPT_KERNELS(256)
+PROMPT_KERNELS(512)
+PROMPT_KERNELS(576)

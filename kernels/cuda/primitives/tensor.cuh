@@ -9,6 +9,17 @@ struct Fragment {
     Pair pairs[4];
 };
 
+// Of 8 × 8 halves, where a lane holds the columns 2 × lane_in_quad and the next of its quad's row.
+INLINE uint32_t transposed(uint32_t halves) {
+#if HAS_TENSOR_CORES
+    asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(halves));
+    return halves;
+#else
+    const int from = 8 * lane_in_quad() + quad_index() / 2;
+    return __byte_perm(__shfl_sync(kAllLanes, halves, from), __shfl_sync(kAllLanes, halves, from + 4), quad_index() % 2 ? 0x7632 : 0x5410);
+#endif
+}
+
 #if HAS_TENSOR_CORES
 
 // sums (16 × 8) += a (16 × 16) × b (16 × 8). A lane gets columns 2 × lane_in_quad and the next, of its two rows.

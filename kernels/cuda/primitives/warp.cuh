@@ -27,6 +27,12 @@ INLINE float max_lanes(float value) {
     return value;
 }
 
+// A barrier for one run of `Warps` neighbouring warps.
+template <int Warps>
+INLINE void meet(int run) {
+    asm volatile("bar.sync %0, %1;" ::"r"(run + 1), "n"(32 * Warps) : "memory");
+}
+
 // The first warps of a block.
 template <int Threads>
 struct Team {
@@ -34,7 +40,7 @@ struct Team {
 
     static INLINE void sync() { asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory"); }
 
-    // Once in a kernel.
+    // A barrier must come between two of these.
     static INLINE float sum(float value) {
         __shared__ float sums[Threads / 32];
         value = sum_lanes<32>(value);

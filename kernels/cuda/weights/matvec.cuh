@@ -38,7 +38,7 @@ struct Matvec : Shape {
         Activation activation;
         int row_tiles, column_tiles;
         Ending ending;
-        int input_stride;   // Of floats, between the matrices of a stack.
+        int input_stride;   // In 16 bytes, between heads.
         int parts;          // The experts whose results a block sums, each with its own row of input: 1 or `used`.
         int output_stride;  // Between experts that are not summed.
         Turn turn;
@@ -117,7 +117,7 @@ struct Matvec : Shape {
             float4 values[kAtOnce], weights[kAtOnce];
             UNROLL for (int j = 0; j < kAtOnce; ++j) {
                 const int i = first + j * Workers::kThreads;
-                values[j] = i < count ? static_cast<const float4*>(a.input)[blockIdx.y * a.input_stride / 4 + i] : float4{};
+                values[j] = i < count ? static_cast<const float4*>(a.input)[blockIdx.y * a.input_stride + i] : float4{};
                 weights[j] = i < count ? reinterpret_cast<const float4*>(a.norm.weight)[i] : float4{};
             }
             UNROLL for (int j = 0; j < kAtOnce; ++j) {
@@ -131,7 +131,7 @@ struct Matvec : Shape {
     }
 
     static INLINE void copy_input(const Arguments& a, Half* input) {
-        copy_to_shared<Workers::kThreads>(reinterpret_cast<uint4*>(input), static_cast<const uint4*>(a.input),
+        copy_to_shared<Workers::kThreads>(reinterpret_cast<uint4*>(input), static_cast<const uint4*>(a.input) + blockIdx.y * a.input_stride,
                                  a.parts * a.column_tiles * kTileColumns / 8);
     }
 

@@ -120,7 +120,7 @@ impl Pass<'_> {
             let row_blocks = (segment.row_tiles * TILE_ROWS).div_ceil(kernel.shape.rows as usize);
             kernel.launch(self.stream, [blocks, row_blocks, splits], &arguments)?;
         }
-        Ok(Parts { count: splits, part_stride: count * rows, token_stride: rows, shares: 0 })
+        Ok(Parts::new(output, splits, count * rows, rows))
     }
 
     /// The blocks for `picks` picks among `experts` matrices like `weights`.

@@ -132,7 +132,7 @@ impl Pass<'_> {
             Input::Normed(floats, norm) => (floats, norm, true),
             Input::Ready(activations) => (activations, Norm::default(), false),
         };
-        let parts = if normed { 1 } else { used };
+        let parts = if normed || router.is_none() { 1 } else { used };
         let (ending, output, output_stride, activation) = match output {
             Output::Store(sums) => (0, sums, weights.rows(), Activation::SILU),
             Output::Add => (1, self.scratch.residual, 0, Activation::SILU),
@@ -156,7 +156,7 @@ impl Pass<'_> {
                 row_tiles: segment.row_tiles as u32,
                 column_tiles: weights.column_tiles() as u32,
                 ending,
-                input_stride: if weights.heads > 1 { weights.stride() as u32 } else { 0 },
+                input_stride: if weights.heads > 1 { weights.stride() as u32 / if normed { 4 } else { 8 } } else { 0 },
                 parts: parts as u32,
                 output_stride: output_stride as u32,
                 sibling: (self.beside || index > 0).into(),

@@ -1,50 +1,52 @@
 //! Launches the kernels for one chunk.
 //!
-//! One token goes through matvecs, which normalise their own input and add to the residual stream themselves. More go
-//! through matmuls, whose sums stay pending until the next norm adds them.
+//! Each kind of block is written once, over the products of `lane.rs`. It takes the parts that the step before it left
+//! to be added to the residual stream, and returns its own.
 
 mod attention;
+mod delta_net;
+mod heads;
+mod lane;
+mod layer_input;
 mod matmul;
 mod matvec;
-mod mlp;
+mod network;
+mod stream;
 
 use anyhow::Result;
+use kiln_abi::Span;
 use kiln_model::Chunk;
 
 use crate::driver::{Address, Device, Stream};
+use crate::exchange::Exchange;
 use crate::kernels::Kernels;
-use crate::model::{Model, Norm, Step, Weights};
-use crate::scratch::{Exchange, Scratch};
-use mlp::Routing;
+use crate::model::{Block, Model, Norm, Post, Step, Weights};
+use crate::scratch::Scratch;
+use lane::{Lane, Output};
+use matvec::Input;
+use network::Routing;
+use stream::Parts;
 
-pub struct Pass<'a> {
-    pub device: &'a Device,
-    pub stream: &'a Stream,
-    pub kernels: &'a Kernels,
-    pub model: &'a Model,
-    pub scratch: &'a Scratch,
-    pub exchange: &'a Exchange,
-    pub chunk: &'a Chunk,
-    /// Whether a matvec may run beside the kernel before it, as neither touches what the other writes.
-    pub beside: bool,
-}
-
-/// How the chunk's tokens go through matrices.
 #[derive(Clone, Copy)]
-enum Lane {
-    Single,
-    /// With what the previous step left to add.
-    Batch(Parts),
+pub struct Pass<'a> {
+    device: &'a Device,
+    stream: &'a Stream,
+    kernels: &'a Kernels,
+    model: &'a Model,
+    scratch: &'a Scratch,
+    exchange: &'a Exchange,
+    chunk: &'a Chunk,
+    lane: Lane,
+    /// Whether a matvec may run beside the kernel before it, as neither touches what the other writes.
+    beside: bool,
 }
 
-/// Sums in `scratch.sums` that together make a matrix's result.
-#[derive(Clone, Copy, Default)]
-struct Parts {
-    count: usize,
-    part_stride: usize,
-    token_stride: usize,
-    /// Each token's weight for each part, if they are experts.
-    shares: Address,
+/// Tokens that one launch serves, where each needs its own sequence's past.
+enum Run {
+    /// Two or more of one sequence.
+    Prompt(Span),
+    /// One each of this many sequences.
+    Steps(usize),
 }
 
 #[repr(C)]
@@ -52,22 +54,7 @@ struct EmbedArguments {
     tiles: Address,
     tokens: Address,
     places: Address,
-    residual: Address,
-}
-
-#[repr(C)]
-struct NormalizeArguments {
-    residual: Address,
-    output: Address,
-    tokens: Address,
-    parts: Address,
-    shares: Address,
-    norm: Norm,
-    width: u32,
-    stride: u32,
-    part_count: u32,
-    part_stride: u32,
-    token_stride: u32,
+    rows: Address,
 }
 
 #[repr(C)]
@@ -79,20 +66,23 @@ struct TopArguments {
     count: u32,
 }
 
-impl Pass<'_> {
+impl<'a> Pass<'a> {
+    pub fn new(cuda: &'a crate::Cuda, chunk: &'a Chunk) -> Result<Self> {
+        let crate::Cuda { device, stream, kernels, model, scratch, exchange, .. } = cuda;
+        let pass = Self { device, stream, kernels, model, scratch, exchange, chunk, lane: Lane::Batch, beside: false };
+        Ok(Self { lane: pass.lane_for(pass.tokens())?, ..pass })
+    }
+
     /// Leaves the wanted rows' logits in `scratch.sums`, and if `top` is not 0 their best in the exchange.
     pub fn launch(&self, top: usize) -> Result<()> {
-        self.embed()?;
-        let mut lane =
-            if self.tokens() == 1 && self.matvecs_fit()? { Lane::Single } else { Lane::Batch(Parts::default()) };
-        for step in &self.model.steps {
-            lane = match step {
-                Step::Attention(step) => self.attention(step, lane)?,
-                Step::Mlp(step) => self.mlp(step, lane)?,
-            };
+        self.look_up(&self.model.embedding, self.scratch.residual)?;
+        if self.model.embedding_scale != 1.0 {
+            self.settle(Parts::NONE, None, Some(Post { norm: Norm::default(), scale: self.model.embedding_scale }))?;
         }
+        self.make_layer_inputs()?;
+        let pending = self.model.steps.iter().try_fold(Parts::NONE, |pending, step| self.step(step, pending))?;
         if !self.chunk.outputs.is_empty() {
-            self.logits(lane)?;
+            self.logits(pending)?;
             if top > 0 {
                 self.top(top)?;
             }
@@ -100,59 +90,45 @@ impl Pass<'_> {
         Ok(())
     }
 
+    fn step(&self, step: &Step, pending: Parts) -> Result<Parts> {
+        match &step.block {
+            Block::Attention(block) => self.attention(block, pending, step.post),
+            Block::LatentAttention(block) => self.latent_attention(block, pending, step.post),
+            Block::DeltaNet(block) => self.delta_net(block, pending, step.post),
+            Block::FeedForward(block) => self.feed_forward(block, pending, step.post),
+            Block::Experts(block) => self.experts(block, pending, step.post),
+            Block::LayerInput(block) => self.layer_input(block, pending, step.post),
+        }
+    }
+
     fn tokens(&self) -> usize {
         self.chunk.tokens.len()
     }
 
-    fn embed(&self) -> Result<()> {
-        let Weights { segments, .. } = &self.model.embedding;
-        let arguments = EmbedArguments {
-            tiles: segments[0].tiles,
-            tokens: self.exchange.tokens.address(),
-            places: self.scratch.places,
-            residual: self.scratch.residual,
-        };
-        let grid = [self.tokens(), self.model.embedding.column_tiles(), 1];
-        self.kernels.get(&format!("embed_{}", segments[0].format))?.launch(self.stream, grid, &arguments)
+    /// Each run, and the index of its first token.
+    fn runs(&self) -> impl Iterator<Item = (Run, u32)> {
+        self.chunk.spans.chunk_by(|a, b| a.length == 1 && b.length == 1).scan(0, |next, spans| {
+            let run = if spans[0].length > 1 { Run::Prompt(spans[0]) } else { Run::Steps(spans.len()) };
+            Some((run, std::mem::replace(next, *next + spans.iter().map(|span| span.length).sum::<u32>())))
+        })
     }
 
-    /// Adds `pending` to the residual stream and normalises it into `scratch.normed`: for all tokens, or for the
-    /// wanted ones.
-    fn normalize(&self, norm: Norm, pending: Parts, only_wanted: bool) -> Result<()> {
-        let arguments = NormalizeArguments {
-            residual: self.scratch.residual,
-            output: self.scratch.normed,
-            tokens: if only_wanted { self.exchange.outputs.address() } else { 0 },
-            parts: self.scratch.sums,
-            shares: pending.shares,
-            norm,
-            width: self.model.output.columns as u32,
-            stride: self.model.output.stride() as u32,
-            part_count: pending.count as u32,
-            part_stride: pending.part_stride as u32,
-            token_stride: pending.token_stride as u32,
-        };
-        let rows = if only_wanted { self.chunk.outputs.len() } else { self.tokens() };
-        self.kernels.get("normalize")?.launch(self.stream, [rows, 1, 1], &arguments)
+    /// Decodes each token's row of `table` into `rows`, and brings the tokens' places to the card.
+    fn look_up(&self, table: &Weights, rows: Address) -> Result<()> {
+        let (segment, tokens) = (&table.segments[0], self.exchange.tokens.address());
+        let arguments = EmbedArguments { tiles: segment.tiles, tokens, places: self.scratch.places, rows };
+        let grid = [self.tokens(), table.column_tiles(), 1];
+        self.kernels.get(&format!("embed_{}", segment.format))?.launch(self.stream, grid, &arguments)
     }
 
-    fn logits(&self, lane: Lane) -> Result<()> {
-        let (Model { output, output_norm, .. }, Scratch { normed, sums, .. }) = (self.model, self.scratch);
-        let Lane::Batch(pending) = lane else {
-            return self.matvec(
-                output,
-                matvec::Input::Normed(self.scratch.residual, *output_norm),
-                matvec::Output::Store(*sums),
-                None,
-            );
+    fn logits(&self, pending: Parts) -> Result<()> {
+        let (Model { output, output_norm, .. }, Scratch { residual, sums, .. }) = (self.model, self.scratch);
+        let input = match self.lane {
+            Lane::Single => Input::Normed(*residual, *output_norm),
+            Lane::Batch => self.normalize_wanted(*output_norm, pending)?,
         };
-        self.normalize(*output_norm, pending, true)?;
-        match self.chunk.outputs.len() {
-            1 if self.matvecs_fit()? => {
-                self.matvec(output, matvec::Input::Ready(*normed), matvec::Output::Store(*sums), None)
-            }
-            rows => self.matmul(output, *normed, matmul::Tokens::Dense(rows), matmul::Output::Store(*sums)).map(drop),
-        }
+        let rows = self.chunk.outputs.len();
+        Self { lane: self.lane_for(rows)?, ..*self }.multiply_rows(rows, output, input, Output::Store(*sums)).map(drop)
     }
 
     fn top(&self, count: usize) -> Result<()> {
@@ -165,4 +141,9 @@ impl Pass<'_> {
         };
         self.kernels.get("top")?.launch(self.stream, [self.exchange.stretches, self.chunk.outputs.len(), 1], &arguments)
     }
+}
+
+/// The address of a float in a row that starts at `row`.
+fn float_at(row: Address, index: usize) -> Address {
+    row + (index * size_of::<f32>()) as Address
 }

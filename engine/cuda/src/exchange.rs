@@ -1,0 +1,53 @@
+//! The host memory through which a chunk and its results pass.
+
+use anyhow::Result;
+use kiln_abi::{Candidate, MAX_TOP};
+use kiln_model::{Capacity, Chunk};
+
+use crate::driver::HostMemory;
+use crate::kernels::Kernels;
+use crate::model::Model;
+
+/// A chunk's inputs and its best candidates. Kernels reach them directly, so a decode step needs no copy.
+pub struct Exchange {
+    /// Each token's sequence, position and id, padded.
+    pub tokens: HostMemory<[u32; 4]>,
+    pub outputs: HostMemory<u32>,
+    /// By row, then by stretch of the vocabulary: a token and the bits of its logit.
+    pub best: HostMemory<[u32; 2]>,
+    pub stretches: usize,
+    stretch: usize,
+    vocabulary: usize,
+}
+
+impl Exchange {
+    pub fn new(model: &Model, capacity: Capacity, kernels: &Kernels) -> Result<Self> {
+        let stretch = kernels.get("top")?.shape.rows as usize;
+        let stretches = model.vocabulary.div_ceil(stretch);
+        Ok(Self {
+            tokens: HostMemory::new(capacity.tokens)?,
+            outputs: HostMemory::new(capacity.outputs)?,
+            best: HostMemory::new(capacity.outputs * stretches * MAX_TOP as usize)?,
+            vocabulary: model.vocabulary,
+            stretches,
+            stretch,
+        })
+    }
+
+    pub fn post(&mut self, chunk: &Chunk) {
+        for ((slot, &id), (sequence, position)) in
+            self.tokens.get_mut().iter_mut().zip(&chunk.tokens).zip(chunk.places())
+        {
+            *slot = [sequence, position, id, 0];
+        }
+        self.outputs.get_mut()[..chunk.outputs.len()].copy_from_slice(&chunk.outputs);
+    }
+
+    /// The best `top` of each stretch of a row. The last stretch may have fewer.
+    pub fn candidates(&self, row: usize, top: usize) -> impl Iterator<Item = Candidate> {
+        let whole = self.stretches - 1;
+        let count = whole * top + top.min(self.vocabulary - whole * self.stretch);
+        let entries = &self.best.get()[row * self.stretches * top..][..count];
+        entries.iter().map(|&[token, bits]| Candidate { token, logit: f32::from_bits(bits) })
+    }
+}
