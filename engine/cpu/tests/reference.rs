@@ -5,6 +5,7 @@ use kiln_abi::{Backend, Batch, ErrorKind, KernelUse, Options, Output, Span};
 use kiln_cpu::Cpu;
 use kiln_gguf::Format;
 use kiln_model::check::Case;
+use kiln_model::plan::WINDOW_REWIND;
 use kiln_model::seeded::Recipe;
 use kiln_model::{Engine, Family};
 
@@ -37,15 +38,9 @@ fn every_format_agrees_and_runs_all_its_kernels() {
     }
 }
 
-/// Each family, and gemma4 again with experts.
-fn families(format: Format) -> impl Iterator<Item = Recipe> {
-    let mixture = Recipe { experts: 4, layers: 2, ..Recipe::new(Family::Gemma4, format) };
-    Family::ALL.iter().map(move |&family| Recipe::new(family, format)).chain([mixture])
-}
-
 #[test]
 fn every_family_agrees_on_ragged_shapes() {
-    for recipe in families(Format::F32) {
+    for recipe in Recipe::every_kind(Format::F32) {
         for (heads, kv_heads, head_size) in [(7, 1, 22), (3, 3, 80), (4, 2, recipe.head_size.max(256))] {
             let sizes = Recipe { width: 75, inner: 53, vocabulary: 301, experts: recipe.experts * 9 / 4, ..recipe };
             let recipe = Recipe { heads, kv_heads, head_size, layers: recipe.layers.max(2), ..sizes };
@@ -56,7 +51,40 @@ fn every_family_agrees_on_ragged_shapes() {
 
 #[test]
 fn every_family_agrees_when_quantised() {
-    families(Format::Q8_0).for_each(|recipe| drop(check(&Case::feeding(recipe, &[30, 1, 1]))));
+    Recipe::every_kind(Format::Q8_0).for_each(|recipe| drop(check(&Case::feeding(recipe, &[30, 1, 1]))));
+}
+
+#[test]
+fn the_counts_of_heads_and_experts_in_published_models_work() {
+    for (family, heads, kv_heads, experts, experts_used) in [
+        (Family::GptOss, 64, 8, 128, 4),
+        (Family::DeepSeek2, 20, 1, 64, 4),
+        (Family::Qwen3Next, 32, 16, 512, 10),
+        (Family::Qwen35, 48, 16, 0, 0),
+        (Family::Gemma4, 16, 2, 128, 8),
+    ] {
+        let recipe = Recipe { width: 32, inner: 16, layers: 2, ..Recipe::new(family, Format::F32) };
+        check(&Case::new(Recipe { heads, kv_heads, experts, experts_used, ..recipe }));
+    }
+}
+
+/// A window's ring still holds all that is needed after the longest step back that is allowed.
+#[test]
+fn a_rewound_window_gives_the_same_logits() {
+    let recipe =
+        Recipe { width: 32, inner: 16, head_size: 16, window: 256, ..Recipe::new(Family::Gemma3, Format::F32) };
+    let (case, tokens) = (Case::feeding(recipe, &[4000]), (0..4000).map(|index| index * 7 % 300).collect::<Vec<_>>());
+    let model = case.recipe.generate();
+    let mut engine = Engine::<Cpu>::open(&case.options(&model, None)).unwrap();
+    let mut feed = |position: u32, length: u32| {
+        let spans = &[Span { sequence: 0, position, length, outputs: 1 }];
+        let output = engine.forward(&Batch { tokens: &tokens[position as usize..][..length as usize], spans, top: 9 });
+        format!("{:?}", output.unwrap())
+    };
+    feed(0, 3000);
+    let first = feed(3000, 1);
+    feed(3001, WINDOW_REWIND - 1);
+    assert_eq!(feed(3000, 1), first);
 }
 
 /// Windows of less and more than a page, whose rings go round several times.

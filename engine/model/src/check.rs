@@ -139,7 +139,7 @@ fn logits(backend: &mut impl Backend, batch: &Batch) -> Result<Vec<f32>> {
     })
 }
 
-fn error(found: &[f32], expected: &[f32]) -> f64 {
+pub(crate) fn error(found: &[f32], expected: &[f32]) -> f64 {
     let wrong: f64 = found.iter().zip(expected).map(|(&a, &b)| f64::from(a - b).powi(2)).sum();
     let error = wrong / expected.iter().map(|&b| f64::from(b).powi(2)).sum::<f64>();
     if error.is_nan() { f64::INFINITY } else { error }

@@ -61,7 +61,7 @@ impl Chunk {
 pub struct Rows {
     top: usize,
     cap: Option<f32>,
-    logits: Vec<f32>,
+    pub(crate) logits: Vec<f32>,
     candidates: Vec<Candidate>,
 }
 
@@ -194,5 +194,51 @@ impl<E: Executor> Engine<E> {
         }
         self.rows.apply_cap();
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kiln_gguf::Format;
+
+    use super::*;
+    use crate::Family;
+    use crate::plan::WINDOW_REWIND;
+    use crate::reference::Reference;
+    use crate::seeded::Recipe;
+
+    /// Feeds spans, each a position and a length, and returns the last one's last row.
+    fn last_row(family: Family, spans: &[(u32, u32)]) -> kiln_abi::Result<Vec<f32>> {
+        let recipe =
+            Recipe { width: 8, inner: 8, heads: 1, kv_heads: 1, head_size: 8, ..Recipe::new(family, Format::F32) };
+        let model = recipe.generate();
+        let options = Options { model: Source::Memory(&model), context: 1000, sequences: 1, threads: 1, gpu: None };
+        let mut engine = Engine::<Reference>::open(&options)?;
+        for &(position, length) in spans {
+            let tokens: Vec<_> = (position..position + length).map(|at| at % 300).collect();
+            engine.forward(&Batch {
+                tokens: &tokens,
+                spans: &[Span { sequence: 0, position, length, outputs: 1 }],
+                top: 0,
+            })?;
+        }
+        Ok(engine.rows.logits)
+    }
+
+    #[test]
+    fn a_recurrent_model_goes_on_or_starts_again() {
+        let whole = last_row(Family::Qwen35, &[(0, 9)]).unwrap();
+        assert_eq!(last_row(Family::Qwen35, &[(0, 12), (0, 4), (4, 5)]).unwrap(), whole);
+        let error = last_row(Family::Qwen35, &[(0, 9), (8, 1)]).unwrap_err();
+        assert!(error.to_string().contains("cannot go back from 9 tokens to 8"), "{error}");
+    }
+
+    #[test]
+    fn a_window_limits_the_way_back_from_the_furthest_position() {
+        let (far, whole) = (20 + WINDOW_REWIND, last_row(Family::Gemma3, &[(0, 21)]).unwrap());
+        assert_eq!(last_row(Family::Gemma3, &[(0, far), (20, 1)]).unwrap(), whole);
+        assert!(last_row(Family::Gemma3, &[(0, far), (20, 1), (19, 1)]).is_err());
+        assert!(last_row(Family::Gemma3, &[(0, far), (0, 21), (19, 1)]).is_ok());
+        assert!(last_row(Family::Llama, &[(0, far), (1, 1)]).is_ok());
     }
 }

@@ -7,7 +7,7 @@ use kiln_abi::{Backend, Batch, Options, Source, Span};
 use kiln_gguf::{Format, Gguf, Value, Writer};
 use kiln_model::reference::Reference;
 use kiln_model::seeded::Recipe;
-use kiln_model::{Engine, Family};
+use kiln_model::Engine;
 
 /// A model's settings, and the shapes of its tensors, whose values do not matter here.
 #[derive(Clone)]
@@ -28,8 +28,7 @@ impl Outline {
     }
 
     fn all() -> impl Iterator<Item = Self> {
-        let gemma_mixture = Recipe { experts: 4, layers: 2, ..Recipe::new(Family::Gemma4, Format::F32) };
-        Family::ALL.iter().map(|&family| Recipe::new(family, Format::F32)).chain([gemma_mixture]).map(Self::of)
+        Recipe::every_kind(Format::F32).map(Self::of)
     }
 
     /// The error, if the changed model cannot be loaded and fed two tokens.

@@ -33,15 +33,19 @@ pub fn plan4(model: Reader) -> Result<Plan> {
     let layers = model.layers()?;
     let mut plan = Plan { layer_inputs: layer_inputs(model, layers.len())?, ..trunk(model)? };
     let sharing = model.setting::<u32>("attention.shared_kv_layers")?.unwrap_or(0) as usize;
-    // For each window, the latest step with a cache, and its key heads. The last layers read those caches.
+    // For each window, the latest step with a cache, and the shape of its keys. The last layers read those caches.
     let mut caches = HashMap::new();
     for &layer in &layers {
         let window = attention::window(layer, 6)?;
         let shared = (layer.index() + sharing >= layers.len()).then(|| caches.get(&window).copied());
         let shared = shared.map(|cache| cache.context("a layer of the model has no cache to share")).transpose()?;
-        let attention = attention4(layer, window, shared)?;
-        if shared.is_none() {
-            caches.insert(window, (plan.steps.len(), attention.kv_heads));
+        let attention = attention4(layer, window, shared.map(|(step, _)| step))?;
+        let shape = (attention.kv_heads, attention.head_size);
+        match shared {
+            Some((_, cached)) => {
+                ensure!(cached == shape, "layers of the model share a cache, but differ in their heads")
+            }
+            None => _ = caches.insert(window, (plan.steps.len(), shape)),
         }
         plan.steps.push(step(layer, Block::Attention(attention), "post_attention_norm")?);
         let network = if layer.has("ffn_gate_inp.weight") { mixture(layer)? } else { dense(layer)? };
@@ -76,16 +80,12 @@ fn attention(layer: Reader, window: Option<usize>, features: Features) -> Result
     Ok(Attention { window, ..attention::read(layer, size, rope, Features { normed: true, ..features })? })
 }
 
-/// `shared` is the step whose cache it reads, and that step's key heads.
-fn attention4(layer: Reader, window: Option<usize>, shared: Option<(usize, usize)>) -> Result<Attention> {
-    let features = Features { values_from_keys: true, keys_of: shared.map(|(step, _)| step), ..Features::default() };
+fn attention4(layer: Reader, window: Option<usize>, keys_of: Option<usize>) -> Result<Attention> {
+    let features = Features { values_from_keys: true, keys_of, ..Features::default() };
     let mut attention = Attention { scale: 1.0, ..attention(layer, window, features)? };
-    if let Keys::Own(own) = &mut attention.keys {
-        own.value_norm = Some(layer.norm_with(vec![1.0; attention.head_size])?);
-    }
-    if let Some((_, kv_heads)) = shared {
-        ensure!(kv_heads == attention.kv_heads, "layers of the model share a cache, but differ in their key heads");
-        ["attn_k.", "attn_k_norm.", "attn_v."].into_iter().for_each(|name| layer.ignore(name));
+    match &mut attention.keys {
+        Keys::Own(own) => own.value_norm = Some(layer.norm_with(vec![1.0; attention.head_size])?),
+        Keys::Of(_) => ["attn_k.", "attn_k_norm.", "attn_v."].into_iter().for_each(|name| layer.ignore(name)),
     }
     Ok(attention)
 }

@@ -3,6 +3,8 @@
 mod blocks;
 mod families;
 mod parts;
+#[cfg(test)]
+mod tests;
 
 use fastrand::Rng;
 use kiln_gguf::{Format, Value, Writer};
@@ -65,6 +67,12 @@ impl Recipe {
             experts_used: 2,
             seed: 1,
         }
+    }
+
+    /// A recipe for each family, and one more for each that takes another form with experts.
+    pub fn every_kind(format: Format) -> impl Iterator<Item = Self> {
+        let mixture = Self { experts: 4, layers: 2, ..Self::new(Family::Gemma4, format) };
+        Family::ALL.iter().map(move |&family| Self::new(family, format)).chain([mixture])
     }
 
     /// The GGUF file.
