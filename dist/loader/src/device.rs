@@ -133,7 +133,7 @@ impl Device {
     /// limit even then, since a worker spins while it waits for a hung kernel.
     pub fn long_wait<'a>(&self, probe: &'a Probe, what: String, interrupt: &'a AtomicBool) -> Wait<'a> {
         let grace = if self.is_gpu() { probe.settings.timeout.saturating_mul(20) } else { Duration::MAX };
-        Wait { grace, ..probe.wait(what, interrupt) }
+        Wait { grace, announce: self.is_gpu(), ..probe.wait(what, interrupt) }
     }
 
     /// A wait for work that a healthy GPU does in a moment.
