@@ -5,12 +5,25 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import decoders
+import files
 import layouts
 import logits
+import perplexity
 import text
 from harness import Harness, Verdict
 
-USUAL = [text.tokenizers, text.templates, logits.families, layouts.layouts, logits.tiny, logits.smollm2]
+USUAL = [
+    text.tokenizers,
+    text.templates,
+    decoders.decoders,
+    files.files,
+    logits.families,
+    layouts.layouts,
+    logits.tiny,
+    logits.smollm2,
+    perplexity.perplexity,
+]
 ON_REQUEST = [logits.every_pair]
 CHECKS: dict[str, Callable[[Harness], Iterator[Verdict]]] = {check.__name__: check for check in USUAL + ON_REQUEST}
 

@@ -34,6 +34,11 @@ class Harness:
     def kiln(self, *arguments: object, stdin: str = "") -> str:
         return call(self.program, *arguments, stdin=stdin)
 
+    def logits(self, model: object, ids: str, out: Path, variant: str, *options: str) -> None:
+        out.unlink(missing_ok=True)
+        gpu = [] if variant.startswith("cpu/") else ["--require-gpu"]
+        self.kiln("logits", model, "--tokens", ids, "--out", out, "--variant", variant, *gpu, *options)
+
     def oracle(self, *arguments: object) -> str:
         return call(self.shared / "oracle/oracle.sh", *arguments)
 

@@ -59,9 +59,7 @@ def compare(h: Harness, case: str, model: Path, twin: Path, tokens: list[int], k
     runs = {}
     for variant in h.variants:
         for mode in ([], ["--step"]):
-            out.unlink(missing_ok=True)
-            gpu = [] if variant.startswith("cpu/") else ["--require-gpu"]
-            h.kiln("logits", model, "--tokens", ids, "--out", out, "--variant", variant, *gpu, *mode)
+            h.logits(model, ids, out, variant, *mode)
             runs[" ".join([variant, *mode])] = errors(out, reference)
     return judge(case, runs, kind, any(name in case for name in MIXTURES))
 
