@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use kiln_abi::guest::Open;
 use kiln_abi::{Backend, Batch, Options, Source, Span};
 use kiln_gguf::{Format, Gguf, Value, Writer};
+use kiln_model::Engine;
 use kiln_model::reference::Reference;
 use kiln_model::seeded::Recipe;
-use kiln_model::Engine;
 
 /// A model's settings, and the shapes of its tensors, whose values do not matter here.
 #[derive(Clone)]
