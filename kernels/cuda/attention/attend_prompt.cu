@@ -1,6 +1,6 @@
 // Attention for many tokens.
 #include "attention/layer.cuh"
-#include "attention/softmax.cuh"
+#include "attention/worker.cuh"
 #include "primitives/overlap.cuh"
 
 // Fills the cache, and turns the queries into f16. Grid: tokens × a warp for each query, key and value head.
@@ -33,14 +33,13 @@ struct PrepareHeads : Shape {
 // Grid: a block for each run of queries of each key head.
 template <int Size>
 struct AttendPrompt : Shape {
-    using Warps = Crew<Size == kLatent ? 4 : Size == 512 ? 2 : 1>;
-    using Running = RunningAttention<Size, 2, Warps>;
-    static constexpr int kRows = kThreads / 32 / Warps::kWarps * Running::kQueries;
-    static constexpr int kPages = Size == kLatent ? 2 : larger(1, smaller(4, (HAS_ASYNC_COPY ? 512 : 256) / Size));
-    // Older cards have no room for two stages of wide heads, and read those straight from the cache.
-    static constexpr int kStages = HAS_ASYNC_COPY || Size < 512 ? 2 : 0;
-    using Stage = Page<Size>[kPages];
-    static constexpr int kSharedBytes = kStages * sizeof(Stage), kChunks = sizeof(Stage) / 16 / kThreads;
+    using Running = PromptWorker<Size>;
+    using Warps = typename Running::Sharing;
+    static constexpr int kThreads = kPromptThreads, kBlocksPerSm = Running::kBlocksPerSm;
+    static constexpr int kRows = Warps::kCrews * Running::kQueries, kPages = Running::kPages, kStages = Running::kStages;
+    using Stage = uint4[kPages * sizeof(Page<Size>) / 16];
+    static constexpr int kAlignment = HAS_WARPGROUPS ? 1024 : 16;
+    static constexpr int kSharedBytes = kStages * sizeof(Stage) + kAlignment, kChunks = sizeof(Stage) / 16 / kThreads;
 
     struct Arguments {
         Layer layer;
@@ -75,23 +74,24 @@ struct AttendPrompt : Shape {
         const int rounds = position_of(block_start + kRows - 1) / kPositions + 1 - skipped;
         const Ring<Size> ring = layer.pages_from<Size>(skipped * kPages, a.place.sequence, kv_head);
         const auto cached = [&](int round) { return ring + (skipped + round) * kPages; };
-        const auto add = [&](int round, const Page<Size>* pages) {
+        const auto add = [&](int round, const void* stage) {
             const int first = (skipped + round) * kPositions;
-            if (first <= warp_last && first + kPositions > warp_first) running.template add<kPages>(pages, first, last, layer.window);
+            running.add_stage(stage, first, first <= warp_last && first + kPositions > warp_first, last, layer.window);
         };
         if constexpr (kStages == 0) {
             NO_UNROLL for (int round = 0; round < rounds; ++round) add(round, cached(round));
         } else {
-            Stage* const stages = dynamic_shared<Stage>();
-            pipeline<kChunks, kStages - 1>(
+            uint8_t* const shared = dynamic_shared<uint8_t>();
+            Stage* const stages = reinterpret_cast<Stage*>(shared + (0 - shared_address(shared)) % kAlignment);
+            pipeline<kChunks, Running::kAhead>(
                 rounds,
-                [&](uint32_t i, int chunk) { return reinterpret_cast<const uint4*>(cached(i)) + chunk * kThreads + threadIdx.x; },
-                [&](uint32_t i, int chunk) { return reinterpret_cast<uint4*>(stages[i % 2]) + chunk * kThreads + threadIdx.x; },
+                [&](uint32_t i, int chunk) { return Running::source(cached(i), chunk); },
+                [&](uint32_t i, int chunk) { return stages[i % kStages] + Running::destination(chunk); },
                 [](int) {},
                 [&](uint32_t i, auto go_on) {
-                    __syncthreads();
+                    Running::await_stage();
                     go_on();
-                    add(i, stages[i % 2]);
+                    add(i, stages[i % kStages]);
                 });
         }
 

@@ -3,7 +3,7 @@
 // A block's crews share out its pages, and merge their results. A long sequence is split over several blocks, and the
 // last of those to finish merges theirs. How many take part is decided here, so that a graph serves every position.
 #include "attention/layer.cuh"
-#include "attention/softmax.cuh"
+#include "attention/running.cuh"
 #include "primitives/overlap.cuh"
 
 template <int Size>

@@ -12,28 +12,38 @@ constexpr int kPagePositions = 16;
 // A latent head's key is its value, and then a tail that is rotated.
 constexpr int kLatentValues = 512, kLatentTail = 64, kLatent = kLatentValues + kLatentTail;
 
-// 16 positions of one head, in the order in which lanes feed them to `mma`: each uint4 is two 16 × 8 operands.
+// Two 16 × 8 operands of `mma`, in the order in which lanes feed them. Each of their 16 columns is 32 bytes.
+using Operands = uint2[2][32];
+
+INLINE uint4 load(const Operands& operands) {
+    const uint2 front = operands[0][lane_index()], back = operands[1][lane_index()];
+    return {front.x, front.y, back.x, back.y};
+}
+
+// Which of the operands' halves is this one.
+INLINE int half_index(int row, int column) { return 16 * column + row % 8 / 2 * 4 + row / 8 * 2 + row % 2; }
+
+// 16 positions of one head.
 template <int Size>
-struct KeyPage {
-    uint4 keys[Size / 16][32];  // 16 values of the head × positions 0 to 7, and × positions 8 to 15.
+struct alignas(16) KeyPage {
+    Operands keys[Size / 16];  // 16 values of the head × the positions.
 
     INLINE void put_key_pair(int position, int pair, uint32_t halves) {
-        reinterpret_cast<uint32_t*>(&keys[pair / 8][position % 8 * 4 + pair % 4])[position / 8 * 2 + pair / 4 % 2] = halves;
+        reinterpret_cast<uint32_t*>(keys[pair / 8])[half_index(pair % 8 * 2, position) / 2] = halves;
     }
 
-    INLINE uint4 keys_at(int step) const { return keys[step][lane_index()]; }
+    INLINE uint4 keys_at(int step) const { return load(keys[step]); }
 };
 
 template <int Size>
 struct Page : KeyPage<Size> {
-    uint4 values[Size / 16][32];  // 16 positions × 8 values of the head, and × the next 8.
+    Operands values[Size / 16];  // The positions × 16 values of the head.
 
     INLINE void put_value(int position, int index, float value) {
-        Half* const eight = reinterpret_cast<Half*>(&values[index / 16][index % 8 * 4 + position % 8 / 2]);
-        eight[index / 8 % 2 * 4 + position / 8 * 2 + position % 2] = static_cast<Half>(narrow_clamped(value, 0.0f));
+        reinterpret_cast<Half*>(values[index / 16])[half_index(position, index % 16)] = static_cast<Half>(narrow_clamped(value, 0.0f));
     }
 
-    INLINE uint4 values_at(int step) const { return values[step][lane_index()]; }
+    INLINE uint4 values_at(int step) const { return load(values[step]); }
 };
 
 // Values are not stored a second time, but turned around as they are read.

@@ -1,32 +1,31 @@
-// Neighbouring warps that share out a head too wide for one warp's registers. Each takes an equal run of its values.
+// Warps that share out a head too wide for one warp's registers. They work for the same queries, each on its own part
+// of the head. A block of eight warps has its crews' first members first, then their second members, and so on.
 #pragma once
 
 #include "primitives/warp.cuh"
 
 template <int Warps>
 struct Crew {
-    static constexpr int kWarps = Warps, kBlockWarps = 8;
+    static constexpr int kWarps = Warps, kCrews = 8 / Warps;
 
-    static INLINE int index() { return warp_index() / Warps; }
-    static INLINE int member() { return Warps > 1 ? warp_index() % Warps : 0; }
+    static INLINE int index() { return warp_index() % kCrews; }
+    static INLINE int member() { return Warps > 1 ? warp_index() / kCrews : 0; }
 
-    // Replaces each of a lane's `Count` pairs by its sum over the members. All get the same bits.
+    // Replaces each of a lane's `Count` pairs by its sum over the members. All get the same bits, since they add the
+    // same two halves.
     template <int Count, class Two>
     static INLINE void add_up(Two two) {
         if constexpr (Warps > 1) {
-            __shared__ float2 board[kBlockWarps][Count][32];
-            UNROLL for (int i = 0; i < Count; ++i) board[threadIdx.x / 32][i][lane_index()] = {two(i)[0], two(i)[1]};
-            const int crew = index();
-            meet<Warps>(crew);
+            __shared__ float2 board[kCrews * Warps][Count][32];
+            const int warp = warp_index();
+            UNROLL for (int i = 0; i < Count; ++i) board[warp][i][lane_index()] = {two(i)[0], two(i)[1]};
+            meet<Warps>(warp % kCrews);
             UNROLL for (int i = 0; i < Count; ++i) {
-                float2 sum = board[crew * Warps][i][lane_index()];
-                UNROLL for (int other = 1; other < Warps; ++other) {
-                    const float2 term = board[crew * Warps + other][i][lane_index()];
-                    sum.x += term.x, sum.y += term.y;
-                }
-                two(i)[0] = sum.x, two(i)[1] = sum.y;
+                const auto of = [&](int other) { return board[warp ^ other * kCrews][i][lane_index()]; };
+                two(i)[0] += of(1).x, two(i)[1] += of(1).y;
+                if constexpr (Warps == 4) two(i)[0] += of(2).x + of(3).x, two(i)[1] += of(2).y + of(3).y;
             }
-            meet<Warps>(crew);
+            meet<Warps>(warp % kCrews);
         }
     }
 };

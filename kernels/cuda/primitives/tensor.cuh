@@ -63,6 +63,9 @@ INLINE uint64_t describe_tile(const void* start) {
 #define SUMS_32(i) SUMS_8(i), SUMS_8(i + 2), SUMS_8(i + 4), SUMS_8(i + 6)
 #define OPERANDS "r"(a.pairs[0].bits), "r"(a.pairs[1].bits), "r"(a.pairs[2].bits), "r"(a.pairs[3].bits), "l"(b)
 
+// A product may replace its sums, or find its tile turned around: with a row for each of the 16 that it sums over.
+enum Manner { kPlain, kFresh, kTurned };
+
 // Starts what `mma` does, for four warps at once and for a whole tile of columns.
 INLINE void warpgroup_mma(float (&sums)[2][4], const Fragment& a, uint64_t b) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 {"
@@ -72,13 +75,23 @@ INLINE void warpgroup_mma(float (&sums)[2][4], const Fragment& a, uint64_t b) {
                  : OPERANDS);
 }
 
+template <Manner How = kPlain>
+INLINE void warpgroup_mma(float (&sums)[4][4], const Fragment& a, uint64_t b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {"
+                 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+                 "}, {%16, %17, %18, %19}, %20, %21, 1, 1, %22;"
+                 : SUMS_8(0), SUMS_8(2)
+                 : OPERANDS, "n"(int{How != kFresh}), "n"(int{How == kTurned}));
+}
+
+template <Manner How = kPlain>
 INLINE void warpgroup_mma(float (&sums)[8][4], const Fragment& a, uint64_t b) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {"
                  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
                  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-                 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
+                 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;"
                  : SUMS_32(0)
-                 : OPERANDS);
+                 : OPERANDS, "n"(int{How != kFresh}), "n"(int{How == kTurned}));
 }
 
 INLINE void warpgroup_mma(float (&sums)[16][4], const Fragment& a, uint64_t b) {

@@ -27,10 +27,10 @@ INLINE float max_lanes(float value) {
     return value;
 }
 
-// A barrier for one run of `Warps` neighbouring warps.
+// A barrier for the `Warps` warps that give the same small number.
 template <int Warps>
-INLINE void meet(int run) {
-    asm volatile("bar.sync %0, %1;" ::"r"(run + 1), "n"(32 * Warps) : "memory");
+INLINE void meet(int number) {
+    asm volatile("bar.sync %0, %1;" ::"r"(number + 1), "n"(32 * Warps) : "memory");
 }
 
 // The first warps of a block.
