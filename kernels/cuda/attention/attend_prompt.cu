@@ -74,12 +74,12 @@ struct AttendPrompt : Shape {
         const int rounds = position_of(block_start + kRows - 1) / kPositions + 1 - skipped;
         const Ring<Size> ring = layer.pages_from<Size>(skipped * kPages, a.place.sequence, kv_head);
         const auto cached = [&](int round) { return ring + (skipped + round) * kPages; };
-        const auto add = [&](int round, const void* stage) {
+        const auto add = [&](int round, const void* stage, auto go_on) {
             const int first = (skipped + round) * kPositions;
-            running.add_stage(stage, first, first <= warp_last && first + kPositions > warp_first, last, layer.window);
+            running.add_stage(stage, first, first <= warp_last && first + kPositions > warp_first, last, layer.window, go_on);
         };
         if constexpr (kStages == 0) {
-            NO_UNROLL for (int round = 0; round < rounds; ++round) add(round, cached(round));
+            NO_UNROLL for (int round = 0; round < rounds; ++round) add(round, cached(round), [] {});
         } else {
             uint8_t* const shared = dynamic_shared<uint8_t>();
             Stage* const stages = reinterpret_cast<Stage*>(shared + (0 - shared_address(shared)) % kAlignment);
@@ -90,18 +90,15 @@ struct AttendPrompt : Shape {
                 [](int) {},
                 [&](uint32_t i, auto go_on) {
                     Running::await_stage();
-                    go_on();
-                    add(i, stages[i % kStages]);
+                    add(i, stages[i % kStages], go_on);
                 });
         }
 
         running.finish();
         UNROLL for (int i = 0; i < Running::kOwn; ++i) {
-            const bool real = warp_start + Running::query_of(i) < count;
-            const float scale = layer.output_scale(heads[i], running.highest[i], running.total[i]);
-            running.for_each_sum(i, [&](int index, float x, float y) {
-                if (real) layer.put_output(tokens[i], heads[i], index, x * scale, y * scale);
-            });
+            Result result = layer.result_of(tokens[i], heads[i], running.highest[i], running.total[i]);
+            if (warp_start + Running::query_of(i) >= count) result.size = 0;
+            running.for_each_sum(i, [&](int index, float x, float y) { result.put(index, x, y); });
         }
     }
 };

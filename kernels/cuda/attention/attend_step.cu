@@ -100,9 +100,8 @@ struct AttendStep : Shape {
             NO_UNROLL for (int i = threadIdx.x; i < head_count * (kValues / 4); i += kThreads) work(i / (kValues / 4), i % (kValues / 4));
         };
         const auto put_output = [&](int head, int four, float4 sums, float highest, float total) {
-            const float scale = layer.output_scale(first_head + head, highest, total);
-            layer.put_output(token, first_head + head, 4 * four, sums.x * scale, sums.y * scale);
-            layer.put_output(token, first_head + head, 4 * four + 2, sums.z * scale, sums.w * scale);
+            const Result result = layer.result_of(token, first_head + head, highest, total);
+            result.put(4 * four, sums.x, sums.y), result.put(4 * four + 2, sums.z, sums.w);
         };
         for_each_four([&](int head, int four) {
             merge(&by_crew[0][head], kCrews, four, [&](float4 sums, float highest, float total) {
@@ -115,11 +114,7 @@ struct AttendStep : Shape {
         if (splits == 1) return;
 
         __syncthreads();
-        if (threadIdx.x == 0) {
-            __threadfence();
-            merges = atomicInc(&a.arrivals[slot], splits - 1) == splits - 1;
-            __threadfence();
-        }
+        if (threadIdx.x == 0) merges = arrives_last(a.arrivals + slot, splits);
         __syncthreads();
         if (!merges) return;
         for_each_four([&](int head, int four) {

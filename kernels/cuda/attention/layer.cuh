@@ -10,6 +10,21 @@ struct Heads {
     int size, head_stride, token_stride, padding;
 };
 
+// Where a head's weighted values go, and what makes them a mean.
+struct Result {
+    Half* row;
+    int start, size;
+    float scale;
+
+    // Two values, from an even index.
+    INLINE void put(int index, float x, float y) const {
+        // Whole runs of 16 stay out of the shuffle, so that a lane's many pairs need only two.
+        Half* const pair = row + shuffled(start + (index & 15)) + (index & ~15);
+        const uint32_t halves = narrow_clamped(x * scale, y * scale);
+        if (index < size) *reinterpret_cast<uint32_t*>(pair) = halves;
+    }
+};
+
 struct Layer {
     void* cache;  // By sequence, head and page.
     const Place* places;
@@ -106,14 +121,9 @@ struct Layer {
         }
     }
 
-    // What turns a head's weighted values into their mean, given its highest score and the total of the powers.
-    INLINE float output_scale(int head, float highest, float total) const {
-        return __fdividef(1.0f, sinks ? total + power_of_two(__ldg(sinks + head) * kLog2E - highest) : total);
-    }
-
-    // Two values of a head's result, from an even index.
-    INLINE void put_output(int token, int head, int index, float x, float y) const {
-        Half* const row = output + static_cast<int64_t>(token) * output_stride;
-        if (index < queries.size) *reinterpret_cast<uint32_t*>(row + shuffled(head * output_head_stride + index)) = narrow_clamped(x, y);
+    // For a head whose keys gave this highest score and this total of powers.
+    INLINE Result result_of(int token, int head, float highest, float total) const {
+        if (sinks) total += power_of_two(__ldg(sinks + head) * kLog2E - highest);
+        return {output + static_cast<int64_t>(token) * output_stride, head * output_head_stride, queries.size, __fdividef(1.0f, total)};
     }
 };

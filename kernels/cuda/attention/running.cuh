@@ -16,26 +16,35 @@ template <int Size, int Own, class Crew>
 struct RunningAttention : Softmax<Own> {
     static constexpr int kSteps = Size / 16 / Crew::kWarps;
     const int first_step = Crew::member() * kSteps;
+    // Eight rows come from shared memory each time, which leaves the registers to a whole page in flight.
+    const uint32_t* shared_query;
     uint32_t queries[Own][kSteps][2];
     // With eight rows, the fragment's lower half takes the next eight values of the head.
     float sums[kSteps * Own][4] = {};
 
     INLINE void start(int i, const uint32_t* query) {
-        query += 8 * first_step;
-        UNROLL for (int half = 0; half < 2 * kSteps; ++half) queries[i][half / 2][half % 2] = query[4 * half + lane_in_quad()];
+        query += 8 * first_step + lane_in_quad();
+        if (Own == 1) shared_query = query;
+        else UNROLL for (int half = 0; half < 2 * kSteps; ++half) queries[i][half / 2][half % 2] = query[4 * half];
     }
 
     // Takes in pages whose first position is `first`. Query `i` sees `window` positions, up to `last[i]`.
     template <int Pages>
     INLINE void add(const Page<Size>* pages, int first, const int (&last)[Own], int window) {
         float scores[2 * Pages][4] = {};
-        uint4 early_values[Own == 1 ? Pages * kSteps : 1];
+        uint4 early_keys[kSteps], early_values[kSteps];
+        if constexpr (Own == 1) {
+            static_assert(Pages == 1);
+            UNROLL for (int step = 0; step < kSteps; ++step) early_keys[step] = pages->keys_at(first_step + step);
+            UNROLL for (int step = 0; step < kSteps; ++step) early_values[step] = pages->values_at(first_step + step);
+            __syncwarp();  // Or some loads would be put off until others have arrived.
+        }
         UNROLL for (int step = 0; step < kSteps; ++step) {
+            if (Own == 1) queries[0][step][0] = shared_query[8 * step], queries[0][step][1] = shared_query[8 * step + 4];
             const Fragment query = {{{queries[0][step][0]}, {queries[Own - 1][step][0]},
                                      {queries[0][step][1]}, {queries[Own - 1][step][1]}}};
             UNROLL for (int page = 0; page < Pages; ++page) {
-                const uint4 keys = pages[page].keys_at(first_step + step);
-                if (Own == 1) early_values[page * kSteps + step] = pages[page].values_at(first_step + step);
+                const uint4 keys = Own == 1 ? early_keys[step] : pages[page].keys_at(first_step + step);
                 mma(scores[2 * page], query, keys.x, keys.y);
                 mma(scores[2 * page + 1], query, keys.z, keys.w);
             }
@@ -50,7 +59,7 @@ struct RunningAttention : Softmax<Own> {
         UNROLL for (int page = 0; page < Pages; ++page) UNROLL for (int step = 0; step < kSteps; ++step) {
             const Pair front = {powers[0][2 * page]}, back = {powers[0][2 * page + 1]};
             if constexpr (Own == 1) {
-                const uint4 values = early_values[page * kSteps + step];
+                const uint4 values = early_values[step];
                 mma(sums[step], {{front, {0}, back, {0}}}, values.x, values.y);
                 mma(sums[step], {{{0}, front, {0}, back}}, values.z, values.w);
             } else {

@@ -21,8 +21,10 @@ struct PromptWorker : RunningAttention<Size, 2, Warps> {
     static INLINE int destination(int chunk) { return chunk * kPromptThreads + threadIdx.x; }
     static INLINE void await_stage() { __syncthreads(); }
 
-    // `seen` is whether any of the warp's queries sees any of it.
-    INLINE void add_stage(const void* stage, int first, bool seen, const int (&last)[PromptWorker::kOwn], int window) {
+    // `seen` is whether any of the warp's queries sees any of it. `go_on` starts the next copy.
+    template <class GoOn>
+    INLINE void add_stage(const void* stage, int first, bool seen, const int (&last)[PromptWorker::kOwn], int window, GoOn go_on) {
+        go_on();
         if (seen) this->template add<kPages>(static_cast<const Page<Size>*>(stage), first, last, window);
     }
 };
@@ -88,7 +90,8 @@ struct PromptWorker : Softmax<2> {
         }
     }
 
-    INLINE void add_stage(const void* stage, int first, bool, const int (&last)[2], int window) {
+    template <class GoOn>
+    INLINE void add_stage(const void* stage, int first, bool, const int (&last)[2], int window, GoOn go_on) {
         const uint64_t tiles = describe_tile(stage);
         float scores[2 * kPages][4];
         warpgroup_begin();
@@ -98,6 +101,7 @@ struct PromptWorker : Softmax<2> {
             warpgroup_mma(scores, queries[own], tiles + (step / 4 * kKeyTile + (step % 4 + 2 * member) * kStep));
         }
         warpgroup_commit();
+        go_on();
         await_sums();
         UNROLL for (auto& four : scores) UNROLL for (float& score : four) pin(score);
         Warps::template add_up<4 * kPages>([&](int i) { return &scores[i / 2][i % 2 * 2]; });
