@@ -107,9 +107,8 @@ impl Case {
             }
             Subject::Operations { family, head_size } => {
                 let recipe = Recipe::new(named(Family::ALL, family), Format::F16);
-                // All experts are used. Rounding may flip a choice, and a later layer would spread that to every row.
-                let experts = if self.experts || recipe.experts > 0 { 3 } else { 0 };
-                Recipe { head_size: *head_size, width: 128, inner: 64, experts, experts_used: 3, ..recipe }
+                let experts = if self.experts { 4 } else { recipe.experts };
+                Recipe { head_size: *head_size, width: 128, inner: 64, experts, ..recipe }
             }
         }
     }

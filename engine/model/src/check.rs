@@ -1,16 +1,20 @@
 //! Holds a back end against the reference on a seeded model. The smoke suite and the self-test are lists of these.
 
-use kiln_abi::guest::Open;
+use fastrand::Rng;
 use kiln_abi::{Backend, Batch, Candidate, Gpu, Options, Output, Result, Source, Span};
 use kiln_gguf::Format;
 
+use crate::engine::{self, capped};
 use crate::reference::Reference;
 use crate::seeded::Recipe;
-use crate::{Engine, select_top};
+use crate::{Executor, Plan, select_top};
 
 /// Limits on a row's error: Σ(logit − reference)² / Σreference².
 pub const HALF_TOLERANCE: f64 = 2e-5;
 pub const INT8_TOLERANCE: f64 = 1e-2;
+
+/// The margin between router scores that rounding will not cross, in roots of the tolerance.
+const CLEAR_CHOICE: f32 = 2.5;
 
 /// A model, and the batches to feed it.
 #[derive(Clone, Debug)]
@@ -63,31 +67,53 @@ impl Case {
 
     /// Runs the case on a back end that was opened with `options`, and on the reference.
     pub fn run(&self, backend: &mut impl Backend, options: &Options) -> Result<Verdict> {
-        let mut reference = Engine::<Reference>::open(options)?;
-        let mut rng = fastrand::Rng::with_seed(self.recipe.seed);
-        let draw = |spans: &Vec<Span>| -> Vec<u32> {
-            let count = spans.iter().map(|span| span.length).sum();
-            (0..count).map(|_| rng.u32(..self.recipe.vocabulary as u32)).collect()
-        };
-        let spans: Vec<_> = (0..self.batches.len()).map(|step| self.spans(step)).collect();
-        let tokens: Vec<_> = spans.iter().map(draw).collect();
-        let batches: Vec<_> =
-            tokens.iter().zip(&spans).map(|(tokens, spans)| Batch { tokens, spans, top: 0 }).collect();
+        let gguf = engine::open(options.model)?;
+        let (plan, tolerance) = (Plan::read(&gguf)?, self.tolerance(options.gpu.is_some()));
+        let (rewind, cap) = (plan.rewind(), plan.logit_cap);
+        let (mut reference, mut rng) = (Reference::load(gguf, plan, options)?, Rng::with_seed(self.recipe.seed));
 
-        let (mut errors, mut found) = (Vec::new(), Vec::new());
-        for batch in &batches {
-            found = logits(backend, batch)?;
-            let expected = logits(&mut reference, batch)?;
-            errors.extend(self.rows(&found).zip(self.rows(&expected)).map(|(found, expected)| error(found, expected)));
-            errors.extend((found.len() != expected.len()).then_some(f64::INFINITY));
+        let (mut fed, mut found, mut worst) = (Vec::new(), Vec::new(), 0f64);
+        for spans in (0..self.batches.len()).map(|step| self.spans(step)) {
+            let (tokens, mut expected) = self.rehearse(&spans, &mut reference, &mut rng, tolerance);
+            expected.iter_mut().for_each(|logit| *logit = cap.map_or(*logit, |cap| capped(*logit, cap)));
+            found = logits(backend, &Batch { tokens: &tokens, spans: &spans, top: 0 })?;
+            let errors = self.rows(&found).zip(self.rows(&expected)).map(|(found, expected)| error(found, expected));
+            worst = if found.len() == expected.len() { errors.fold(worst, f64::max) } else { f64::INFINITY };
+            fed.push((tokens, spans));
         }
+
         // The last batch again, which a model that cannot go back that far must reach from the start.
-        let (last, earlier) = batches.split_last().expect("a case has batches");
-        if !last.spans.iter().all(|span| reference.can_resume(span)) {
-            earlier.iter().try_for_each(|batch| backend.forward(batch).map(drop))?;
+        let mut batches = fed.iter().map(|(tokens, spans)| Batch { tokens, spans, top: self.top });
+        let last = batches.next_back().expect("a case has batches");
+        if last.spans.iter().any(|span| span.length > rewind) {
+            batches.try_for_each(|batch| backend.forward(&batch).map(drop))?;
         }
-        errors.extend((!self.top_agrees(backend, last, &found)?).then_some(f64::INFINITY));
-        Ok(Verdict { error: self.worst(errors), tolerance: self.tolerance(options.gpu.is_some()) })
+        Ok(Verdict { error: if self.top_agrees(backend, &last, &found)? { worst } else { f64::INFINITY }, tolerance })
+    }
+
+    /// Random tokens for a batch, and the reference's rows for them.
+    ///
+    /// Rounding could flip a close choice of experts, which would spoil that row and later ones. So only tokens with
+    /// clear choices are drawn, and no row has to be forgiven.
+    fn rehearse(
+        &self,
+        spans: &[Span],
+        reference: &mut Reference,
+        rng: &mut Rng,
+        tolerance: f64,
+    ) -> (Vec<u32>, Vec<f32>) {
+        let (margin, mut tokens, mut rows) = (CLEAR_CHOICE * tolerance.sqrt() as f32, Vec::new(), Vec::new());
+        for &Span { sequence, position, length, outputs } in spans {
+            for offset in 0..length {
+                let draw = || rng.u32(..self.recipe.vocabulary as u32);
+                let (token, stream) = reference.feed_clear_token((sequence, position + offset), margin, draw);
+                tokens.push(token);
+                if offset >= length - outputs {
+                    rows.extend(reference.logits(&stream));
+                }
+            }
+        }
+        (tokens, rows)
     }
 
     /// How many tokens a sequence has before batch `step`.
@@ -111,18 +137,11 @@ impl Case {
 
     /// Back ends are deterministic, so the same batch again must give exactly the best of the same logits.
     fn top_agrees(&self, backend: &mut impl Backend, batch: &Batch, logits: &[f32]) -> Result<bool> {
-        let Output::Top(found) = backend.forward(&Batch { top: self.top, ..*batch })? else { return Ok(false) };
+        let Output::Top(found) = backend.forward(batch)? else { return Ok(false) };
         let best = |row: &[f32]| {
             select_top((0..).zip(row).map(|(token, &logit)| Candidate { token, logit }), self.top as usize)
         };
         Ok(self.rows(logits).flat_map(best).eq(found.iter().copied()))
-    }
-
-    /// Rounding can flip a close choice of experts, so a mixture is forgiven one finite row in ten.
-    fn worst(&self, mut errors: Vec<f64>) -> f64 {
-        errors.sort_by(|a, b| b.total_cmp(a));
-        let may_flip = self.recipe.experts > 0 && errors[0].is_finite();
-        errors[if may_flip { errors.len() / 10 } else { 0 }]
     }
 
     /// GPUs multiply in f16. CPUs round the activations of quantised matrices to 8 bits.

@@ -85,12 +85,23 @@ impl Rows {
         self.candidates.extend(select_top(candidates, self.top));
     }
 
-    /// Leaves infinities as they are, so that a fault still shows.
     fn apply_cap(&mut self) {
         let Some(cap) = self.cap else { return };
         let logits = self.logits.iter_mut().chain(self.candidates.iter_mut().map(|candidate| &mut candidate.logit));
-        logits.filter(|logit| logit.is_finite()).for_each(|logit| *logit = cap * (*logit / cap).tanh());
+        logits.for_each(|logit| *logit = capped(*logit, cap));
     }
+}
+
+pub(crate) fn open(model: Source) -> Result<Gguf> {
+    match model {
+        Source::File(path) => Gguf::open(path),
+        Source::Memory(bytes) => Gguf::from_bytes(bytes.to_vec()),
+    }
+}
+
+/// Leaves infinities as they are, so that a fault still shows.
+pub(crate) fn capped(logit: f32, cap: f32) -> f32 {
+    if logit.is_finite() { cap * (logit / cap).tanh() } else { logit }
 }
 
 /// An [`Executor`] as a [`Backend`], ready for [`kiln_abi::export!`].
@@ -121,11 +132,6 @@ impl<E: Executor> Backend for Engine<E> {
 }
 
 impl<E: Executor> Engine<E> {
-    /// Whether `span` could be fed now.
-    pub(crate) fn can_resume(&self, span: &Span) -> bool {
-        self.progress[span.sequence as usize].resume_at(span.position) == span.position
-    }
-
     fn load(options: &Options) -> Result<Self> {
         let Options { context, sequences, .. } = *options;
         ensure!((1..=MAX_CONTEXT).contains(&context), "a context holds 1 to {MAX_CONTEXT} tokens, not {context}");
@@ -133,10 +139,7 @@ impl<E: Executor> Engine<E> {
             (1..=MAX_SEQUENCES).contains(&sequences),
             "there may be 1 to {MAX_SEQUENCES} sequences, not {sequences}"
         );
-        let gguf = match options.model {
-            Source::File(path) => Gguf::open_without_vocabulary(path)?,
-            Source::Memory(bytes) => Gguf::from_bytes(bytes.to_vec())?,
-        };
+        let gguf = open(options.model)?;
         let plan = Plan::read(&gguf)?;
         let (vocabulary, progress) = (plan.vocabulary, vec![Progress::new(plan.rewind()); sequences as usize]);
         let rows = Rows { cap: plan.logit_cap, ..Rows::default() };

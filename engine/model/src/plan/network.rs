@@ -117,12 +117,7 @@ pub fn sigmoid(value: f32) -> f32 {
 impl Router {
     /// The experts for a token with these scores, the best first, each with its weight.
     pub fn choose(&self, scores: &[f32]) -> Vec<(usize, f32)> {
-        let rank = |(expert, &score): (usize, &f32)| match &self.scoring {
-            Scoring::Softmax => score,
-            Scoring::Sigmoid { bias } => sigmoid(score) + bias[expert],
-        };
-        let ranks = (0..).zip(scores.iter().enumerate().map(rank)).map(|(token, logit)| Candidate { token, logit });
-        let best = select_top(ranks, self.used);
+        let best = self.best(scores, self.used);
         let weight = |expert: usize| match self.scoring {
             Scoring::Softmax => (scores[expert] - best[0].logit).exp(),
             Scoring::Sigmoid { .. } => sigmoid(scores[expert]),
@@ -131,6 +126,20 @@ impl Router {
         let total = experts.clone().map(weight).sum::<f32>().max(f32::MIN_POSITIVE);
         let scale = |expert: usize| self.scales.as_ref().map_or(1.0, |scales| scales[expert]);
         experts.map(|expert| (expert, weight(expert) / total * scale(expert))).collect()
+    }
+
+    /// By how much the last expert that is chosen beats the first that is not.
+    pub(crate) fn margin(&self, scores: &[f32]) -> f32 {
+        let best = self.best(scores, self.used + 1);
+        best.get(self.used).map_or(f32::INFINITY, |next| best[self.used - 1].logit - next.logit)
+    }
+
+    fn best(&self, scores: &[f32], count: usize) -> Vec<Candidate> {
+        let rank = |(expert, &score): (usize, &f32)| match &self.scoring {
+            Scoring::Softmax => Candidate { token: expert as u32, logit: score },
+            Scoring::Sigmoid { bias } => Candidate { token: expert as u32, logit: sigmoid(score) + bias[expert] },
+        };
+        select_top(scores.iter().enumerate().map(rank), count)
     }
 }
 

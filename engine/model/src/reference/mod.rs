@@ -47,9 +47,53 @@ impl Executor for Reference {
     }
 
     fn run(&mut self, chunk: &Chunk, rows: &mut Rows) -> Result<()> {
+        let span = chunk.spans[0];
+        let (stream, _) = self.feed(span.sequence, span.position, chunk.tokens[0]);
+        if span.outputs > 0 {
+            rows.push_logits(&self.logits(&stream));
+        }
+        Ok(())
+    }
+
+    fn kernels(&self) -> Vec<KernelUse> {
+        Vec::new()
+    }
+}
+
+impl Reference {
+    /// Feeds a token from `draw` for which no choice of experts is closer than `margin`, and returns it with its final
+    /// residual stream. Each token that is turned down lowers the margin a little, so that one is found.
+    pub(crate) fn feed_clear_token(
+        &mut self,
+        (sequence, position): (u32, u32),
+        mut margin: f32,
+        mut draw: impl FnMut() -> u32,
+    ) -> (u32, Vec<f32>) {
+        let states: Vec<_> = self.memories[sequence as usize].iter().map(|memory| memory.state.clone()).collect();
+        loop {
+            let token = draw();
+            let (stream, closest) = self.feed(sequence, position, token);
+            if closest >= margin || margin < f32::EPSILON {
+                return (token, stream);
+            }
+            margin *= 0.95;
+            self.memories[sequence as usize]
+                .iter_mut()
+                .zip(&states)
+                .for_each(|(memory, state)| memory.state.clone_from(state));
+        }
+    }
+
+    /// Before any cap.
+    pub(crate) fn logits(&self, stream: &[f32]) -> Vec<f32> {
+        self.weights.apply(&self.plan.output, &normalize(&self.plan.output_norm, stream))
+    }
+
+    /// The token's final residual stream, and the margin of its closest choice of experts.
+    fn feed(&mut self, sequence: u32, position: u32, token: u32) -> (Vec<f32>, f32) {
         let Self { plan, weights, memories } = self;
-        let (span, token) = (chunk.spans[0], chunk.tokens[0] as usize);
-        let (memories, position) = (&mut memories[span.sequence as usize], span.position as usize);
+        let (memories, token, position) = (&mut memories[sequence as usize], token as usize, position as usize);
+        let mut margin = f32::INFINITY;
         let mut stream = scaled(plan.embedding_scale, weights.row(&plan.embedding, token));
         let layer_inputs = plan.layer_inputs.as_ref().map(|inputs| weights.layer_inputs(inputs, token, &stream));
         for (index, step) in plan.steps.iter().enumerate() {
@@ -61,7 +105,7 @@ impl Executor for Reference {
                 Block::LatentAttention(block) => weights.attend_latently(block, &stream, memory),
                 Block::DeltaNet(block) => weights.recur(block, &stream, memory),
                 Block::FeedForward(block) => weights.mlp(&block.mlp, 0, &normalize(&block.norm, &stream)),
-                Block::Experts(block) => weights.mix(block, &stream),
+                Block::Experts(block) => weights.mix(block, &stream, &mut margin),
                 Block::LayerInput(block) => weights.layer_input(block, &stream, layer_inputs.as_deref().unwrap_or(&[])),
             };
             match &step.post {
@@ -72,14 +116,7 @@ impl Executor for Reference {
                 }
             }
         }
-        if span.outputs > 0 {
-            rows.push_logits(&weights.apply(&plan.output, &normalize(&plan.output_norm, &stream)));
-        }
-        Ok(())
-    }
-
-    fn kernels(&self) -> Vec<KernelUse> {
-        Vec::new()
+        (stream, margin)
     }
 }
 

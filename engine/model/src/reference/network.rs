@@ -10,10 +10,13 @@ impl Weights {
         self.apply_one_of(&mlp.down, index, &gated(mlp.activation, &gates, &ups))
     }
 
-    pub fn mix(&self, block: &Experts, stream: &[f32]) -> Vec<f32> {
+    /// Lowers `margin` to the router's.
+    pub fn mix(&self, block: &Experts, stream: &[f32], margin: &mut f32) -> Vec<f32> {
         let (input, router_input) = (normalize(&block.norm, stream), normalize(&block.router.norm, stream));
         let mut sum = vec![0.0; stream.len()];
-        for (expert, weight) in block.router.choose(&self.apply(&block.router.scores, &router_input)) {
+        let scores = self.apply(&block.router.scores, &router_input);
+        *margin = margin.min(block.router.margin(&scores));
+        for (expert, weight) in block.router.choose(&scores) {
             add_scaled(&mut sum, weight, &self.mlp(&block.mlp, expert, &input));
         }
         if let Some(shared) = &block.shared {
