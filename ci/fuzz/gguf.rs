@@ -9,7 +9,8 @@ use kiln_model::seeded::Recipe;
 use kiln_model::{Family, Plan};
 
 static MODELS: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
-    let small = |&family| Recipe { width: 8, inner: 8, head_size: 16, vocabulary: 4, ..Recipe::new(family, Format::F16) };
+    let small =
+        |&family| Recipe { width: 8, inner: 8, head_size: 16, vocabulary: 4, ..Recipe::new(family, Format::F16) };
     Family::ALL.iter().map(|family| small(family).generate()).collect()
 });
 
