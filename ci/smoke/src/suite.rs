@@ -42,11 +42,9 @@ fn format_case(format: Format) -> Case {
 /// Every format's kernels have their own copy of the routing, and of the steps from one block of columns to the next.
 fn experts_cases(format: Format) -> [(&'static str, Case); 2] {
     let recipe = Recipe { heads: 1, kv_heads: 1, vocabulary: 16, ..Recipe::new(Family::Qwen3Moe, format) };
-    // Among many experts some choices are close, and quantised values ahead of the router would flip too many.
-    let many = Recipe { wide_format: Format::F16, inner: 8, experts: 27, experts_used: 5, ..recipe };
     [
         ("wide", Case::feeding(Recipe { width: 512, experts: 3, experts_used: 3, ..recipe }, &[5, 1])),
-        ("many", Case::feeding(many, &[1; 10])),
+        ("many", Case::feeding(Recipe { inner: 8, experts: 27, experts_used: 5, ..recipe }, &[1; 10])),
     ]
 }
 
