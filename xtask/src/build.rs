@@ -81,9 +81,9 @@ impl Builder<'_> {
         Ok(self.build(&[Variant::Cuda(cuda.clone())], &[])?.remove(0))
     }
 
-    /// Where a variant's library and evidence lie under target/.
+    /// Where a variant's library and evidence lie.
     pub fn folder(&self, variant: &Variant) -> PathBuf {
-        self.workshop.output.join("variants").join(self.plan.target.to_string()).join(variant.id())
+        self.plan.output.join(variant.id())
     }
 
     /// Copies a library from the cache to its folder.

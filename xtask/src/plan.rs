@@ -45,6 +45,8 @@ pub struct Plan {
     pub kernels: PathBuf,
     /// Each module's source, relative to `kernels`.
     pub modules: BTreeMap<String, PathBuf>,
+    /// Receives a folder for each variant.
+    pub output: PathBuf,
     /// The selected variants.
     pub variants: Vec<Variant>,
     /// Every CUDA variant of the matrix, selected or not.
@@ -112,7 +114,10 @@ impl Plan {
         variants.retain(|variant| selection.only.is_empty() || selection.only.iter().any(|p| p.matches(&variant.id())));
         let needs_kernels = variants.iter().any(|variant| variant.cuda().is_some());
         ensure!(!needs_kernels || !modules.is_empty(), "{} holds no .cu file", kernels.display());
-        Ok(Self { matrix, target, kernels, modules, variants, all_cuda })
+        // A build of other sources, such as a drill's, must not be mistaken for the real one.
+        let folder = if selection.kernels.is_some() { "trial-variants" } else { "variants" };
+        let output = workshop.output.join(folder).join(target.to_string());
+        Ok(Self { matrix, target, kernels, modules, output, variants, all_cuda })
     }
 
     pub fn json(&self) -> impl Serialize {
