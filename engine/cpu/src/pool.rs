@@ -185,7 +185,7 @@ mod tests {
         let mut pool = Pool::<()>::new(3).unwrap();
         let meeting = std::sync::Barrier::new(3);
         for _ in 0..2 {
-            pool.for_each(0..3, |_, ()| drop(meeting.wait()));
+            pool.for_each(0..3, |_, ()| _ = meeting.wait());
             while pool.shared.started.sleepers.load(SeqCst) < 2 {
                 thread::sleep(SPIN);
             }
