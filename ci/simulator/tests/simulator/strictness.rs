@@ -86,6 +86,8 @@ fn misaligned_and_uninitialised_accesses() {
 fn races_in_shared_memory() {
     needs(1, 64, FaultKind::Race, "st.shared.u32 [st], t; ~bar.sync 0;~ ld.shared.u32 x, [s];");
     needs(1, 32, FaultKind::Race, "st.shared.u32 [st], t; ~bar.warp.sync -1;~ ld.shared.u32 x, [s];");
+    needs(1, 32, FaultKind::Race, "@first st.shared.u32 [s], t; ~bar.warp.sync -1;~ ld.shared.u32 x, [s];");
+    needs(1, 32, FaultKind::Race, "ld.global.u32 x, [g]; ~bar.warp.sync -1;~ @first st.global.u32 [g], 1;");
     let overwrite = "st.shared.u32 [st], t; bar.sync 0; ld.shared.u32 x, [s]; bar.warp.sync -1; ~bar.sync 0;~";
     for thread in [0, 63] {
         needs(1, 64, FaultKind::Race, &format!("{overwrite} setp.eq.u32 p, t, {thread}; @p st.shared.u32 [s], 9;"));
