@@ -68,6 +68,8 @@ fn fill(rng: &mut Rng, format: Format, spread: f32, block: &mut [u8]) {
                 *byte = *byte & 15 | ((bits >> (4 * word)) as u8) << 4;
             }
         }
+        // A few blocks are tiny, as those of zeros are in real files.
+        Scale::Exponent if rng.u8(..16) == 0 => block[0] = rng.u8(..110),
         Scale::Exponent => block[0] = (128.0 + scale.log2() + rng.f32()) as u8,
     }
     match format {
