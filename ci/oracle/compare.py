@@ -24,7 +24,7 @@ USUAL = [
     logits.smollm2,
     perplexity.perplexity,
 ]
-ON_REQUEST = [logits.every_pair]
+ON_REQUEST = [logits.every_pair, logits.gpus]
 CHECKS: dict[str, Callable[[Harness], Iterator[Verdict]]] = {check.__name__: check for check in USUAL + ON_REQUEST}
 
 

@@ -1,5 +1,6 @@
 """Logits against llama.cpp's, which are taken on each model's F32 twin: the same values, unquantised."""
 
+import copy
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ from harness import Harness, Verdict
 FAMILIES = list(tiny_models.RECIPES)
 TYPES = tiny_models.TYPES
 MIXTURES = ("moe", "gpt-oss", "deepseek2", "qwen3next")
-SHORT, LONG = 48, 600  # Both pass the sliding window, and the long one crosses prefill chunks.
+BRIEF, SHORT, LONG = 12, 48, 600  # All pass the sliding window, and the long one crosses prefill chunks.
 TWIN_LENGTHS = [SHORT, SHORT, LONG]  # One for each seed.
 TYPE_TURNS = 6  # `tiny` gives each family every sixth type, so each type meets two families.
 
@@ -83,6 +84,19 @@ def families(h: Harness) -> Iterator[Verdict]:
         for seed, length in enumerate(TWIN_LENGTHS, 1):
             tiny_models.write(family, str(twin), "F32", seed, dequantized=True)
             yield compare(h, f"{family} seed {seed}, {length} tokens", twin, twin, random_tokens(length, seed), "F32")
+
+
+def gpus(h: Harness) -> Iterator[Verdict]:
+    """A twin of each family on the GPUs alone, brief enough for simulated ones."""
+    h = copy.copy(h)
+    h.variants = [variant for variant in h.variants if not variant.startswith("cpu/")]
+    if not h.variants:
+        yield Verdict("any family", False, "no GPU is in use")
+        return
+    twin = h.scratch / "twin.gguf"
+    for family in FAMILIES:
+        tiny_models.write(family, str(twin), "F32", dequantized=True)
+        yield compare(h, " ".join([family, *h.variants]), twin, twin, random_tokens(BRIEF, 1), "F32")
 
 
 def tiny(h: Harness) -> Iterator[Verdict]:
