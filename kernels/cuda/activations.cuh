@@ -15,11 +15,11 @@ INLINE void store_activation(Half* row, int column, float value) {
     row[shuffled(column)] = static_cast<Half>(narrow_clamped(value, 0.0f));
 }
 
-// `column` is a multiple of 4.
-INLINE void store_activations(Half* row, int column, float4 values, float scale) {
+// `column` is a multiple of 4. Returns the halves.
+INLINE uint2 store_activations(Half* row, int column, float4 values, float scale) {
     uint32_t* const pairs = reinterpret_cast<uint32_t*>(row + shuffled(column));
-    pairs[0] = narrow_clamped(values.x * scale, values.y * scale);
-    pairs[4] = narrow_clamped(values.z * scale, values.w * scale);
+    return {pairs[0] = narrow_clamped(values.x * scale, values.y * scale),
+            pairs[4] = narrow_clamped(values.z * scale, values.w * scale)};
 }
 
 INLINE float4 load_activations(const Half* row, int column) {

@@ -4,7 +4,7 @@
 
 // Grid: tokens.
 struct PickExperts : Shape {
-    static constexpr int kThreads = 128;
+    static constexpr int kThreads = 32;
 
     struct Arguments {
         Routing routing;
@@ -20,7 +20,6 @@ struct PickExperts : Shape {
         routing.scores += blockIdx.x * a.score_stride;
         choice.choose(routing);
         choice.weigh(routing);
-        __syncthreads();
         NO_UNROLL for (int rank = threadIdx.x; rank < routing.used; rank += kThreads) {
             a.picks[blockIdx.x * routing.used + rank] = choice.experts[rank];
             a.shares[blockIdx.x * routing.used + rank] = choice.shares[rank];

@@ -17,6 +17,13 @@
 #define HAS_WARPGROUPS 0
 #endif
 
+// Lets a kernel index its arguments without copying them.
+#if __CUDA_ARCH__ >= 700
+#define IN_PLACE __grid_constant__
+#else
+#define IN_PLACE
+#endif
+
 // Defines the kernel `name`, which runs `Work::run(Work::Arguments)`, and the constant that tells the host and the
 // audit how it is launched. `Work` derives from Shape.
 #define KERNEL(name, ...)                                                                                       \
@@ -24,7 +31,7 @@
     __device__ uint32_t name##_shape[5] = {__VA_ARGS__::kThreads, __VA_ARGS__::kSharedBytes, __VA_ARGS__::kRows, \
                                            __VA_ARGS__::kTokens, HAS_OVERLAP};                                  \
     __global__ void __launch_bounds__(__VA_ARGS__::kThreads, __VA_ARGS__::kBlocksPerSm)                         \
-        name(const __VA_ARGS__::Arguments arguments) {                                                          \
+        name(const IN_PLACE __VA_ARGS__::Arguments arguments) {                                                 \
         __VA_ARGS__::run(arguments);                                                                            \
     }                                                                                                           \
     }
@@ -52,7 +59,8 @@ INLINE float minus_infinity() { return __int_as_float(0xff800000); }
 struct SmallDivisor {
     int divisor, inverse;
 
-    INLINE explicit SmallDivisor(int by) : divisor(by), inverse((1 << 20) / by + 1) {}
+    SmallDivisor() = default;
+    INLINE explicit SmallDivisor(uint32_t by) : divisor(by), inverse((1u << 20) / by + 1) {}
     INLINE int quotient(int n) const { return n * inverse >> 20; }
     INLINE int remainder(int n) const { return n - quotient(n) * divisor; }
 };

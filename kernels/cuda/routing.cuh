@@ -2,6 +2,7 @@
 #pragma once
 
 #include "primitives/pair.cuh"
+#include "primitives/warp.cuh"
 
 constexpr int kMaxExperts = 512;
 
@@ -18,50 +19,48 @@ struct Routing {
     int experts, used;
 };
 
-// In shared memory. The whole block chooses together.
+// In shared memory. One warp chooses.
 struct Choice {
-    union {
-        uint4 keys[kMaxExperts / 4];
-        float shares[kMaxExperts];
-    };
-    int experts[kMaxExperts];  // The chosen, best first.
-    float scores[kMaxExperts];
-
-    // Without a router, a stack's matrices are taken in order.
-    INLINE void choose_only(int rank) {
-        if (threadIdx.x == 0) experts[rank] = rank;
-        __syncthreads();
-    }
+    uint4 keys[kMaxExperts / 4];  // Four experts' each. 0 once chosen, and past the last.
+    int experts[kMaxExperts];     // The chosen, best first.
+    float shares[kMaxExperts];
 
     INLINE void choose(const Routing& routing) {
-        const float* const all_scores = routing.scores;
-        const int count = routing.experts;
-        uint32_t* const key_of = reinterpret_cast<uint32_t*>(keys);
-        NO_UNROLL for (int i = threadIdx.x; i < divide_up(count, 4) * 4; i += blockDim.x) {
-            key_of[i] = i < count ? ordered(routing.bias ? sigmoid(all_scores[i]) + routing.bias[i] : all_scores[i]) : 0;
-        }
-        __syncthreads();
-        NO_UNROLL for (int i = threadIdx.x; i < count; i += blockDim.x) {
-            const uint32_t own = key_of[i];
-            const auto ahead = [&](uint32_t key, int other) -> int { return key > own - (other < i); };
-            int rank = 0;
-#pragma unroll 4
-            for (int j = 0; j < count; j += 4) {
-                const uint4 four = keys[j / 4];
-                rank += ahead(four.x, j) + ahead(four.y, j + 1) + ahead(four.z, j + 2) + ahead(four.w, j + 3);
+        const int fours = divide_up(routing.experts, 4);
+        NO_UNROLL for (int four = lane_index(); four < fours; four += 32) {
+            uint32_t own[4];
+            UNROLL for (int j = 0; j < 4; ++j) {
+                const int i = min(4 * four + j, routing.experts - 1);
+                const float score = routing.scores[i];
+                own[j] = i == 4 * four + j ? ordered(routing.bias ? sigmoid(score) + routing.bias[i] : score) : 0;
             }
-            if (rank < routing.used) experts[rank] = i, scores[rank] = all_scores[i];
+            keys[four] = {own[0], own[1], own[2], own[3]};
         }
-        __syncthreads();
+        NO_UNROLL for (int rank = 0; rank < routing.used; ++rank) {
+            uint32_t best = 0, at = 0;
+            NO_UNROLL for (int four = lane_index(); four < fours; four += 32) {
+                const uint4 loaded = keys[four];
+                const uint32_t own[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
+                UNROLL for (int j = 0; j < 4; ++j) if (own[j] > best) best = own[j], at = 4 * four + j;
+            }
+            // Among equals, the lowest expert.
+            const uint32_t winner = ~highest_of_warp(best == highest_of_warp(best) ? ~at : 0);
+            if (lane_index() == winner / 4 % 32) reinterpret_cast<uint32_t*>(keys)[winner] = 0, experts[rank] = winner;
+        }
+        __syncwarp();
     }
 
-    // Fills `shares`, for the chosen. A barrier must follow.
+    // Fills `shares`, for the chosen.
     INLINE void weigh(const Routing& routing) {
-        const auto weight = [&](int i) { return routing.bias ? sigmoid(scores[i]) : power_of_two((scores[i] - scores[0]) * kLog2E); };
-        NO_UNROLL for (int rank = threadIdx.x; rank < routing.used; rank += blockDim.x) {
-            float total = 1e-30f;  // Sigmoids can all vanish.
-            NO_UNROLL for (int i = 0; i < routing.used; ++i) total += weight(i);
-            shares[rank] = __fdividef(weight(rank), total) * (routing.scales ? routing.scales[experts[rank]] : 1.0f);
+        const float top = routing.scores[experts[0]];
+        float total = 0.0f;
+        NO_UNROLL for (int rank = lane_index(); rank < routing.used; rank += 32) {
+            const float score = routing.scores[experts[rank]];
+            const float weight = routing.bias ? sigmoid(score) : power_of_two((score - top) * kLog2E);
+            shares[rank] = weight * (routing.scales ? routing.scales[experts[rank]] : 1.0f);
+            total += weight;
         }
+        const float scale = __fdividef(1.0f, sum_lanes<32>(total) + 1e-30f);  // Sigmoids can all vanish.
+        NO_UNROLL for (int rank = lane_index(); rank < routing.used; rank += 32) shares[rank] *= scale;
     }
 };

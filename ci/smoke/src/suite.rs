@@ -40,10 +40,12 @@ fn format_case(format: Format) -> Case {
 }
 
 /// Every format's kernels have their own copy of the routing, and of the steps from one block of columns to the next.
-fn experts_cases(format: Format) -> [(&'static str, Case); 2] {
+/// A chain of matvecs also has its own copy of the formats that files mix in.
+fn experts_cases(format: Format) -> [(&'static str, Case); 3] {
     let recipe = Recipe { heads: 1, kv_heads: 1, vocabulary: 16, ..Recipe::new(Family::Qwen3Moe, format) };
     [
         ("wide", Case::feeding(Recipe { width: 512, experts: 3, experts_used: 3, ..recipe }, &[5, 1])),
+        ("mixed", Case::feeding(Recipe { wide_format: Format::Q6_K, ..recipe.clone() }, &[1, 1])),
         ("many", Case::feeding(Recipe { inner: 8, experts: 27, experts_used: 5, ..recipe }, &[1; 10])),
     ]
 }

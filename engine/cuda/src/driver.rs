@@ -177,14 +177,6 @@ impl Module {
         call!(cuModuleGetFunction(&mut function, self.0, symbol.as_ptr()))?;
         let attribute = FunctionAttribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         call!(cuFuncSetAttribute(function, attribute, shared_bytes as c_int))?;
-        let carve = crate::knob("CARVE", 0);
-        if carve > 0 && !name.starts_with("matmul") && !name.starts_with("attend_prompt") {
-            call!(cuFuncSetAttribute(
-                function,
-                FunctionAttribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                carve as c_int
-            ))?;
-        }
         Ok(Function(function))
     }
 }
@@ -196,11 +188,23 @@ pub struct Launch {
     pub shared_bytes: u32,
     /// Whether it may start before its predecessor has finished.
     pub overlaps: bool,
+    /// Whether all its blocks must be on the card at once.
+    pub together: bool,
 }
 
 pub struct Stream(sys::CUstream);
 
+pub struct Recording(sys::CUgraph);
+
 pub struct Graph(sys::CUgraphExec);
+
+impl Recording {
+    pub fn instantiate(&self) -> Result<Graph> {
+        let mut executable = null_mut();
+        call!(cuGraphInstantiateWithFlags(&mut executable, self.0, 0))?;
+        Ok(Graph(executable))
+    }
+}
 
 impl Stream {
     pub fn new() -> Result<Self> {
@@ -229,11 +233,16 @@ impl Stream {
 
     /// `arguments` is the kernel's one parameter.
     pub fn launch<A>(&self, launch: &Launch, arguments: &A) -> Result<()> {
-        let mut overlap = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
-        };
+        use sys::{CUlaunchAttributeID as Id, CUlaunchAttributeValue as Value};
+        let flag = |id, value| sys::CUlaunchAttribute { id, pad: [0; 4], value };
+        let mut attributes = Vec::new();
+        if launch.overlaps {
+            let value = Value { programmaticStreamSerializationAllowed: 1 };
+            attributes.push(flag(Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, value));
+        }
+        if launch.together {
+            attributes.push(flag(Id::CU_LAUNCH_ATTRIBUTE_COOPERATIVE, Value { cooperative: 1 }));
+        }
         let config = sys::CUlaunchConfig {
             gridDimX: launch.grid[0],
             gridDimY: launch.grid[1],
@@ -243,26 +252,22 @@ impl Stream {
             blockDimZ: 1,
             sharedMemBytes: launch.shared_bytes,
             hStream: self.0,
-            attrs: &mut overlap,
-            numAttrs: launch.overlaps.into(),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
         };
         let mut parameter = std::ptr::from_ref(arguments).cast_mut().cast::<c_void>();
         call!(cuLaunchKernelEx(&config, launch.function.0, &mut parameter, null_mut()))
     }
 
     /// Records the launches that `record` makes, without running them.
-    pub fn capture(&self, record: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<Graph> {
+    pub fn capture(&self, record: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<Recording> {
         // Relaxed, since a kernel's first launch loads its module.
         call!(cuStreamBeginCapture_v2(self.0, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
         let recorded = record();
-        let (mut graph, mut executable) = (null_mut(), null_mut());
-        let ended = call!(cuStreamEndCapture(self.0, &mut graph));
+        let mut graph = null_mut();
+        let recording = call!(cuStreamEndCapture(self.0, &mut graph)).map(|()| Recording(graph));
         recorded?;
-        ended?;
-        let instantiated = call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0));
-        call!(cuGraphDestroy(graph))?;
-        instantiated?;
-        Ok(Graph(executable))
+        Ok(recording?)
     }
 
     pub fn replay(&self, graph: &Graph) -> Result<()> {
@@ -288,5 +293,6 @@ release_on_drop! {
     HostMemory<T>: |memory| cuMemFreeHost(memory.start.cast());
     Module: |module| cuModuleUnload(module.0);
     Stream: |stream| cuStreamDestroy_v2(stream.0);
+    Recording: |recording| cuGraphDestroy(recording.0);
     Graph: |graph| cuGraphExecDestroy(graph.0);
 }

@@ -95,12 +95,20 @@ impl Kernel {
     }
 
     pub fn launch_with_shared<A>(&self, stream: &Stream, grid: [usize; 3], bytes: usize, arguments: &A) -> Result<()> {
+        self.start(stream, grid, bytes, false, arguments)
+    }
+
+    /// For blocks that wait on each other, and so must all be on the card at once.
+    pub fn launch_together<A>(&self, stream: &Stream, blocks: usize, bytes: usize, arguments: &A) -> Result<()> {
+        self.start(stream, [blocks, 1, 1], bytes, true, arguments)
+    }
+
+    fn start<A>(&self, stream: &Stream, grid: [usize; 3], bytes: usize, together: bool, arguments: &A) -> Result<()> {
         self.launches.fetch_add(1, Ordering::Relaxed);
         let Shape { threads, overlaps, .. } = self.shape;
-        let grid = grid.map(|blocks| blocks as u32);
-        let launch = |function| {
-            stream.launch(&Launch { function, grid, threads, shared_bytes: bytes as u32, overlaps }, arguments)
-        };
+        let (grid, shared_bytes) = (grid.map(|blocks| blocks as u32), bytes as u32);
+        let launch =
+            |function| stream.launch(&Launch { function, grid, threads, shared_bytes, overlaps, together }, arguments);
         self.function().and_then(launch).with_context(|| format!("kernel {}", self.name))
     }
 

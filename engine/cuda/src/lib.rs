@@ -11,6 +11,7 @@ mod pass;
 mod scratch;
 mod upload;
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
@@ -24,7 +25,7 @@ use driver::{Device, DeviceMemory, Graph, Stream};
 use exchange::Exchange;
 use kernels::Kernels;
 use model::Model;
-use pass::Pass;
+use pass::{Chains, Pass};
 use scratch::Scratch;
 
 kiln_abi::export!(Engine<Cuda>);
@@ -40,6 +41,7 @@ pub struct Cuda {
     /// Decode steps, by their tokens, their outputs and their candidates.
     graphs: HashMap<[usize; 3], Graph>,
     stream: Stream,
+    chains: RefCell<Chains>,
     kernels: Kernels,
     model: Model,
     scratch: Scratch,
@@ -76,8 +78,8 @@ impl Executor for Cuda {
         let (model, scratch, jobs) = place(&mut Arena::inside(&memory), capacity)?;
         upload::run(&jobs, &gguf, &device, &kernels)?;
         let exchange = Exchange::new(&model, capacity, &kernels)?;
-        let (graphs, logits) = Default::default();
-        Ok(Self { graphs, stream, kernels, model, scratch, exchange, logits, _memory: memory, device })
+        let (graphs, chains, logits) = Default::default();
+        Ok(Self { graphs, stream, chains, kernels, model, scratch, exchange, logits, _memory: memory, device })
     }
 
     fn capacity(&self) -> Capacity {
@@ -87,6 +89,7 @@ impl Executor for Cuda {
     fn run(&mut self, chunk: &Chunk, rows: &mut Rows) -> Result<()> {
         self.device.make_current()?;
         self.exchange.post(chunk);
+        self.chains.take();
         // A decode step's launches depend on nothing but these counts: positions are read on the card.
         if chunk.spans.len() == chunk.tokens.len() {
             let key = [chunk.tokens.len(), chunk.outputs.len(), rows.top()];
@@ -94,7 +97,7 @@ impl Executor for Cuda {
                 if self.graphs.len() == MAX_GRAPHS {
                     self.graphs.clear();
                 }
-                self.graphs.insert(key, self.stream.capture(|| Pass::new(self, chunk)?.launch(rows.top()))?);
+                self.graphs.insert(key, self.record(chunk, rows.top())?);
             }
             self.stream.replay(&self.graphs[&key])?;
         } else {
@@ -109,6 +112,14 @@ impl Executor for Cuda {
 }
 
 impl Cuda {
+    /// The pass as a graph. It is rehearsed first, so that each chain of matvecs knows what the next will read.
+    fn record(&self, chunk: &Chunk, top: usize) -> Result<Graph> {
+        let capture = || self.stream.capture(|| Pass::new(self, chunk)?.launch(top));
+        capture()?;
+        self.chains.replace(self.chains.take().after_rehearsal());
+        Ok(capture()?.instantiate()?)
+    }
+
     /// Waits for the pass, and appends its rows.
     fn collect(&mut self, count: usize, rows: &mut Rows) -> Result<()> {
         self.stream.synchronize()?;

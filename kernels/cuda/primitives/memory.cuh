@@ -35,21 +35,11 @@ INLINE bool arrives_last(uint32_t* counter, uint32_t count) {
 template <int Chunks, int Ahead, class From, class To, class Also, class Use>
 INLINE void pipeline(int count, From from, To to, Also also, Use use);
 
-// The block copies `count` times 16 bytes. A barrier must follow.
-template <int Threads>
-INLINE void copy_to_shared(uint4* to, const uint4* from, int count);
-
 #if HAS_ASYNC_COPY
 
 INLINE void start_copy(uint4* to, const uint4* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(__cvta_generic_to_global(from))
                  : "memory");
-}
-
-template <int Threads>
-INLINE void copy_to_shared(uint4* to, const uint4* from, int count) {
-    NO_UNROLL for (int i = threadIdx.x; i < count; i += Threads) start_copy(to + i, from + i);
-    asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 template <int Chunks, int Ahead, class From, class To, class Also, class Use>
@@ -69,11 +59,6 @@ INLINE void pipeline(int count, From from, To to, Also also, Use use) {
 }
 
 #else
-
-template <int Threads>
-INLINE void copy_to_shared(uint4* to, const uint4* from, int count) {
-    for (int i = threadIdx.x; i < count; i += Threads) to[i] = from[i];
-}
 
 // Copies pass through registers here, and so can widen halves, to every other pair, where `to` points at floats.
 INLINE void land(uint4* to, uint4 halves) { *to = halves; }

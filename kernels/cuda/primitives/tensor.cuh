@@ -111,11 +111,7 @@ INLINE void warpgroup_mma(float (&sums)[16][4], const Fragment& a, uint64_t b) {
 #undef OPERANDS
 
 // Shows this thread's writes to shared memory to the instructions above. A barrier must follow.
-INLINE void warpgroup_publish() {
-#ifndef NOFENCE
-asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-}
+INLINE void warpgroup_publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 INLINE void warpgroup_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void warpgroup_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

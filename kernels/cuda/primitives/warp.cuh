@@ -33,6 +33,15 @@ INLINE void meet(int number) {
     asm volatile("bar.sync %0, %1;" ::"r"(number + 1), "n"(32 * Warps) : "memory");
 }
 
+INLINE uint32_t highest_of_warp(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(kAllLanes, value);
+#else
+    UNROLL for (int gap = 1; gap < 32; gap *= 2) value = max(value, __shfl_xor_sync(kAllLanes, value, gap));
+    return value;
+#endif
+}
+
 // The first warps of a block.
 template <int Threads>
 struct Team {

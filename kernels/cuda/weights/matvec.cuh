@@ -1,152 +1,191 @@
-// A matrix times one token, at the speed of memory. Grid: a few blocks for each SM × experts.
+// Matrices times one token, at the speed of memory.
 //
-// A block takes a run of whole rows of tiles. Its warps share out that run's items (a tile, or half of a large one),
-// leave 16 sums for each in shared memory, and add those up at the end. So the loop has no barrier, and the order of
-// additions is fixed.
+// Where shared memory is large, a launch is a chain of phases with one block for each SM. Its blocks wait for each
+// other between phases, while a ring (ring.cuh) keeps the next weights coming. Elsewhere memory is slow enough for a
+// launch for each phase, with a block for each unit.
 #pragma once
 
-#include "activations.cuh"
+#include "formats/f16.cuh"
+#include "formats/q6_k.cuh"
 #include "primitives/overlap.cuh"
-#include "routing.cuh"
 #include "weights/dot.cuh"
-#include "weights/supply.cuh"
+#include "weights/phase.cuh"
+
+#define HAS_CHAINS (HAS_OVERLAP && SHARED_LIMIT > 200 * 1024)
+
+constexpr int kMaxPhases = 12;
 
 template <class Format>
-struct Matvec : Shape {
-    // Two blocks fit an SM, so that the next kernel can fetch weights while this one runs.
+struct MatvecBase : Shape {
+    // Registers are left for the next kernel, so that it can start early.
     static constexpr int kThreads = 512, kBlocksPerSm = HAS_TENSOR_CORES ? 2 : 1;
     static constexpr int kSharedBytes = SHARED_LIMIT - (8 << 10) - larger(2 << 10, Format::kTableBytes);
-    static constexpr int kItemsPerTile = sizeof(Format) > 5000 ? 2 : 1, kItemColumns = kTileColumns / kItemsPerTile;
-    using Item = DotItem<Format, kSlices / kItemsPerTile>;
-    static constexpr int kItemBytes = sizeof(Format) / kItemsPerTile, kWorkers = Supply<kItemBytes>::kWorkers;
-    static constexpr int kRows = Supply<kItemBytes>::kChunkBytes, kTokens = kItemsPerTile;  // For the host.
-    using Workers = Team<32 * kWorkers>;
+    static constexpr int kTokens = Item<Format>::kPerTile;  // For the host.
 
-    enum Ending : int {
-        kStore,  // As f32.
-        kAdd,    // To the residual stream.
-        kGated,  // Each tile's upper rows gate its lower ones, into activations.
+    // Leaves the sums of the item at `weights`.
+    template <class Of, class Space>
+    static INLINE void multiply(const Unit& unit, const Space& space, int item, const uint8_t* weights) {
+        const int column = unit.per_part.quotient(item) * unit.phase.columns + unit.per_row.remainder(item) * Item<Of>::kColumns;
+        const float2 rows = Item<Of>::dot(weights, space.input + column, space.input_sums + column / 16);
+        if (lane_in_quad() == 0) space.sums[8 * item + quad_index()] = rows;
+    }
+
+    static INLINE void ask_for_norm(const Phase& phase) {
+        if (phase.norm.weight && blockIdx.x == 0 && warp_index() == 0) prefetch(phase.norm.weight, phase.columns * sizeof(float));
+    }
+};
+
+#if HAS_CHAINS
+
+#include "primitives/grid.cuh"
+#include "weights/ring.cuh"
+
+template <class Format>
+struct Matvec : MatvecBase<Format> {
+    using Base = MatvecBase<Format>;
+    using Workers = Team<32 * Ring::kWorkers>;
+    static constexpr int kRows = Ring::kSlotBytes;  // For the host.
+
+    // The start of a phase of the next chain, for L2 to fetch while this one ends and attention runs.
+    struct Foresight {
+        const uint8_t* tiles;
+        uint32_t row_tiles, row_bytes, units, bytes;
     };
 
     struct Arguments {
-        const Format* tiles;
-        const void* input;  // Floats if there is a norm, and else activations.
-        void* output;
-        const float* bias;
-        Routing routing;
-        Norm norm;
-        Activation activation;
-        int row_tiles, column_tiles;
-        Ending ending;
-        int input_stride;   // In 16 bytes, between heads.
-        int parts;          // The experts whose results a block sums, each with its own row of input: 1 or `used`.
-        int output_stride;  // Between experts that are not summed.
-        Turn turn;
-        int ring_at, ring_slots;  // In shared memory.
-        int in_flight, lead;
+        GridBarrier barrier;
+        int phase_count;
+        int last_to_wait;
+        int slots, in_flight;
+        int pause, stop;
+        Phase phases[kMaxPhases];
+        Foresight next[2];
     };
+
+    // Beside its own format, a chain takes the two that most files mix in: for some matrices, and for routers.
+    template <class Use>
+    static INLINE void with_format(const Phase& phase, Use use) {
+        if (phase.format == 0) use(static_cast<Format*>(nullptr));
+        else if (phase.format == 1) use(static_cast<Q6_K*>(nullptr));
+        else use(static_cast<F16*>(nullptr));
+    }
 
     static INLINE void run(const Arguments& a) {
         __shared__ Choice choice;
-        const int first_tile = a.row_tiles * blockIdx.x / gridDim.x;
-        const int tile_count = a.row_tiles * (blockIdx.x + 1) / gridDim.x - first_tile;
-        const SmallDivisor per_row(a.column_tiles * kItemsPerTile), per_part(tile_count * per_row.divisor);
-        const int items = a.parts * per_part.divisor, columns = a.column_tiles * kTileColumns;
-        Half* const input = dynamic_shared<Half>();
-        float* const input_sums = reinterpret_cast<float*>(input + a.parts * columns);
-        float2* const sums = reinterpret_cast<float2*>(input_sums + a.parts * columns / 16);
-        Supply<kItemBytes> supply(dynamic_shared<uint8_t>() + a.ring_at, a.ring_slots, items);
-
+        __shared__ Signal chosen[kMaxPhases];
+        __shared__ Ring::Signals signals;
+        Ring ring(signals, dynamic_shared<uint8_t>(), a.slots);
+        if (threadIdx.x % 32 == 0 && threadIdx.x / 32 < a.phase_count) chosen[threadIdx.x / 32].expect(1);
+        Signal::publish();
         load_tables<Format>();
-        // A normed input comes straight after the router. Any other leaves a kernel between, so the scores are there.
-        const bool weighs = a.routing.scores && !a.norm.weight;
-        if (a.routing.scores && !weighs) a.turn.begin();
-        if (a.routing.scores) choice.choose(a.routing);
-        else choice.choose_only(blockIdx.y);
-        if (weighs) choice.weigh(a.routing);
+        __syncthreads();
+        if (warp_index() < Ring::kWorkers) work(a, ring, choice, chosen);
+        else if (lane_index() == 0) stream(a, ring, choice, chosen);
+    }
 
-        const auto locate = [&](int item) {
-            const int expert = choice.experts[blockIdx.y + per_part.quotient(item)];
-            const Format* const first = a.tiles + (expert * a.row_tiles + first_tile) * a.column_tiles;
-            return reinterpret_cast<const uint8_t*>(first) + per_part.remainder(item) * kItemBytes;
-        };
-        Item weights;
-        if (!supply.start(weights, items, per_part.divisor, locate, a.turn, a.in_flight, a.lead)) return;
-        if (a.norm.weight && blockIdx.x == 0 && warp_index() == 0) prefetch(a.norm.weight, columns * sizeof(float));
-        a.turn.begin();
-        if (a.norm.weight) normalize_input(a, input, reinterpret_cast<float4*>(sums));
-        else copy_input(a, input);
-        Workers::sync();
-        Item::template sum_input<Workers>(input, a.parts * columns, input_sums);
-
-        NO_UNROLL for (int item = warp_index(); item < items; item += kWorkers) {
-            supply.take(weights, item);
-            const int column = per_part.quotient(item) * columns + per_row.remainder(item) * kItemColumns;
-            const float2 rows = weights.dot(input + column, input_sums + column / 16);
-            if (lane_in_quad() == 0) sums[8 * item + quad_index()] = rows;
-            supply.move_on(weights, item, items, locate);
+    static INLINE void stream(const Arguments& a, Ring& ring, const Choice& choice, Signal* chosen) {
+        NO_UNROLL for (int i = 0, chooser = 0; i < a.phase_count; ++i) {
+            const Phase& phase = a.phases[i];
+            if (phase.chooses) chooser = i;
+            int item_bytes, per_chunk;
+            with_format(phase, [&](auto* format) {
+                constexpr int kBytes = decltype(item_of(format))::kBytes;
+                item_bytes = kBytes, per_chunk = Ring::chunk_items(kBytes);
+            });
+            NO_UNROLL for (int index = blockIdx.x; index < phase.units; index += gridDim.x) {
+                const Unit unit(phase, choice, index);
+                if (phase.routing.scores) chosen[chooser].wait(0);
+                ring.send(phase.parts, unit.per_part.divisor, item_bytes, per_chunk, a.in_flight,
+                          [&](int part) { return unit.locate(part, 0, item_bytes); });
+            }
         }
-        Workers::sync();
+        NO_UNROLL for (const Foresight& next : a.next) {
+            const uint8_t* const start = next.tiles + static_cast<int64_t>(next.row_tiles * blockIdx.x / next.units) * next.row_bytes;
+            if (blockIdx.x < next.units) ring.foresee(start, next.bytes, a.pause, a.stop);
+        }
+    }
 
-        NO_UNROLL for (int tile = warp_index(); tile < tile_count; tile += kWorkers) {
-            float upper = 0.0f, lower = 0.0f;
-            NO_UNROLL for (int part = 0; part < a.parts; ++part) {
-                const float share = weighs ? choice.shares[part] : 1.0f;
-                const float2* const row = sums + 8 * (part * per_part.divisor + tile * per_row.divisor) + quad_index();
-#pragma unroll 4
-                for (int i = lane_in_quad(); i < per_row.divisor; i += 4) {
-                    upper += share * row[8 * i].x, lower += share * row[8 * i].y;
+    static INLINE void work(const Arguments& a, Ring& ring, Choice& choice, Signal* chosen) {
+        NO_UNROLL for (int i = 0; i < a.phase_count; ++i) {
+            const Phase& phase = a.phases[i];
+            const bool meets = phase.waits && i > 0;
+            const uint32_t ticket = meets ? a.barrier.arrive() : 0;
+            const Workspace<Workers> space(ring.slots + a.slots * Ring::kSlotBytes, phase);
+            Base::ask_for_norm(a.phases[min(i + 1, a.phase_count - 1)]);
+            int index = blockIdx.x;
+            do {
+                const Unit unit(phase, choice, index);
+                if (index == blockIdx.x) {
+                    if (phase.waits) wait_for_predecessor();
+                    if (meets) a.barrier.template wait<Workers>(ticket);
+                    if (i == a.last_to_wait) release_successor();
+                    // The last worker has the least of the input to fetch.
+                    if (phase.chooses && warp_index() == Ring::kWorkers - 1) {
+                        choice.choose(phase.routing);
+                        if (lane_index() == 0) chosen[i].arrive(1);
+                        choice.weigh(phase.routing);
+                    }
                 }
-            }
-            NO_UNROLL for (int part = lane_in_quad(); a.bias && part < a.parts; part += 4) {
-                const float* const bias = a.bias + (choice.experts[blockIdx.y + part] * a.row_tiles + first_tile + tile) * kTileRows;
-                const float share = weighs ? choice.shares[part] : 1.0f;
-                upper += share * bias[quad_index()], lower += share * bias[quad_index() + 8];
-            }
-            finish(a, first_tile + tile, sum_lanes<4>(upper), sum_lanes<4>(lower));
+                if (index >= phase.units) {
+                    Workers::sync();  // The scores have been read.
+                    break;
+                }
+                space.take_input(unit);
+                with_format(phase, [&](auto* format) {
+                    using Of = typename decltype(item_of(format))::Of;
+                    ring.receive<Item<Of>::kBytes>(unit.items(), [&](int item, const uint8_t* weights) {
+                        Base::template multiply<Of>(unit, space, item, weights);
+                    });
+                });
+                Workers::sync();
+                space.give_output(unit);
+                Workers::sync();
+            } while ((index += gridDim.x) < phase.units);
         }
-        a.turn.end();
-    }
-
-    // `stash` keeps the weighted values in f32 until their scale is known.
-    static INLINE void normalize_input(const Arguments& a, Half* input, float4* stash) {
-        const int count = a.column_tiles * kTileColumns / 4;
-        float total = 0.0f;
-        constexpr int kAtOnce = HAS_OVERLAP ? 3 : 2;
-        NO_UNROLL for (int first = threadIdx.x; first < count; first += kAtOnce * Workers::kThreads) {
-            float4 values[kAtOnce], weights[kAtOnce];
-            UNROLL for (int j = 0; j < kAtOnce; ++j) {
-                const int i = first + j * Workers::kThreads;
-                values[j] = i < count ? static_cast<const float4*>(a.input)[blockIdx.y * a.input_stride + i] : float4{};
-                weights[j] = i < count ? reinterpret_cast<const float4*>(a.norm.weight)[i] : float4{};
-            }
-            UNROLL for (int j = 0; j < kAtOnce; ++j) {
-                const int i = first + j * Workers::kThreads;
-                total += squares(values[j]);
-                if (i < count) stash[i] = values[j] * weights[j];
-            }
-        }
-        const float scale = a.norm.scale(Workers::sum(total));
-        NO_UNROLL for (int i = threadIdx.x; i < count; i += Workers::kThreads) store_activations(input, 4 * i, stash[i], scale);
-    }
-
-    static INLINE void copy_input(const Arguments& a, Half* input) {
-        copy_to_shared<Workers::kThreads>(reinterpret_cast<uint4*>(input), static_cast<const uint4*>(a.input) + blockIdx.y * a.input_stride,
-                                 a.parts * a.column_tiles * kTileColumns / 8);
-    }
-
-    static INLINE void finish(const Arguments& a, int tile, float upper, float lower) {
-        const int offset = blockIdx.y * a.output_stride;
-        if (a.ending == kGated) {
-            if (lane_in_quad() > 0) return;
-            store_activation(static_cast<Half*>(a.output) + offset, 8 * tile + quad_index(), a.activation(upper, lower));
-        } else if (lane_in_quad() < 2) {
-            const int row = kTileRows * tile + quad_index() + 8 * lane_in_quad();
-            const float value = lane_in_quad() ? lower : upper;
-            float* const out = static_cast<float*>(a.output) + offset + row;
-            // No other thread adds here. The atomic only spares the wait for a load.
-            if (a.ending == kAdd) atomicAdd(out, value);
-            else *out = value;
-        }
+        wait_for_predecessor();
     }
 };
+
+#else
+
+template <class Format>
+struct Matvec : MatvecBase<Format> {
+    using Base = MatvecBase<Format>;
+    using Workers = Team<Base::kThreads>;
+    using Arguments = Phase;
+    static constexpr int kWorkers = Base::kThreads / 32;
+
+    static INLINE void run(const Phase& phase) {
+        __shared__ Choice choice;
+        const Turn turn = {!phase.waits};
+        const Unit unit(phase, choice, blockIdx.x);
+        const Workspace<Workers> space(dynamic_shared<void>(), phase);
+        const auto locate = [&](int item) {
+            return unit.locate(unit.per_part.quotient(item), unit.per_part.remainder(item), Item<Format>::kBytes);
+        };
+        const auto ask_for = [&](int item) {
+            if (item < unit.items()) prefetch(locate(item), Item<Format>::kBytes);
+        };
+
+        load_tables<Format>();
+        if (phase.chooses) {
+            turn.begin();
+            if (warp_index() == 0) choice.choose(phase.routing), choice.weigh(phase.routing);
+            Workers::sync();
+        }
+        ask_for(warp_index());
+        Base::ask_for_norm(phase);
+        turn.begin();
+        space.take_input(unit);
+        NO_UNROLL for (int item = warp_index(); item < unit.items(); item += kWorkers) {
+            ask_for(item + kWorkers);
+            Base::template multiply<Format>(unit, space, item, locate(item));
+        }
+        release_successor();
+        Workers::sync();
+        space.give_output(unit);
+        turn.end();
+    }
+};
+
+#endif

@@ -36,7 +36,7 @@ impl Pass<'_> {
             let (columns, stride) = (output.columns as u32, output.stride() as u32);
             let arguments = GateArguments { mixed, gates: parts.skip(gates_at), columns, stride };
             let kernel = self.kernels.get("gate_heads")?;
-            kernel.launch(self.stream, [self.tokens(), kernel.blocks_for(output.columns), 1], &arguments)?;
+            kernel.launch(self.stream()?, [self.tokens(), kernel.blocks_for(output.columns), 1], &arguments)?;
         }
         self.conclude(output, Input::Ready(mixed), None, post)
     }

@@ -57,13 +57,13 @@ impl Pass<'_> {
         for (run, first_token) in self.runs() {
             match run {
                 Run::Steps(count) => {
-                    step.launch(self.stream, [heads, count, 1], &StepArguments { net, first_token })?
+                    step.launch(self.stream()?, [heads, count, 1], &StepArguments { net, first_token })?
                 }
                 Run::Prompt(Span { sequence, position, length: tokens, .. }) => {
                     let arguments = SpanArguments { net, mixed, results, sequence, position, first_token, tokens };
-                    mix.launch(self.stream, [tokens as usize, mix.blocks_for(block.slots()), 1], &arguments)?;
-                    recur.launch(self.stream, [recur.blocks_for(DeltaNet::HEAD_SIZE), heads, 1], &arguments)?;
-                    finish.launch(self.stream, [tokens as usize, finish.blocks_for(heads), 1], &arguments)?;
+                    mix.launch(self.stream()?, [tokens as usize, mix.blocks_for(block.slots()), 1], &arguments)?;
+                    recur.launch(self.stream()?, [recur.blocks_for(DeltaNet::HEAD_SIZE), heads, 1], &arguments)?;
+                    finish.launch(self.stream()?, [tokens as usize, finish.blocks_for(heads), 1], &arguments)?;
                 }
             }
         }

@@ -119,7 +119,7 @@ impl Pass<'_> {
         let appends = decoding && has_keys && step_blocks == kv_heads;
         if !decoding || (has_keys && !appends) {
             let grid = [self.tokens(), prepare.blocks_for(mixing.heads + 2 * kv_heads), 1];
-            prepare.launch(self.stream, grid, &PrepareArguments { layer, queries })?;
+            prepare.launch(self.stream()?, grid, &PrepareArguments { layer, queries })?;
         }
 
         for (run, first_token) in self.runs() {
@@ -127,7 +127,7 @@ impl Pass<'_> {
                 Run::Prompt(Span { sequence, position, length: tokens, .. }) => {
                     let arguments = PromptArguments { layer, queries, sequence, position, first_token, tokens };
                     let blocks = kv_heads * prompt.blocks_for(tokens as usize * group);
-                    prompt.launch(self.stream, [blocks, 1, 1], &arguments)?;
+                    prompt.launch(self.stream()?, [blocks, 1, 1], &arguments)?;
                 }
                 Run::Steps(count) => {
                     let splits = (split_blocks / crate::knob("HALF", 2) / (step_blocks * count)).max(1);
@@ -140,7 +140,7 @@ impl Pass<'_> {
                         unsplit_pages: crate::knob("UNSPLIT", 16) as u32,
                         split_pages: crate::knob("SPLIT", 8) as u32,
                     };
-                    decode.launch(self.stream, [splits, step_blocks, count], &arguments)?;
+                    decode.launch(self.stream()?, [splits, step_blocks, count], &arguments)?;
                 }
             }
         }

@@ -51,7 +51,7 @@ impl Pass<'_> {
             looked_up_stride: inputs.table.stride() as u32,
             output_stride: block.down.stride() as u32,
         };
-        self.kernels.get("gate_layer_input")?.launch(self.stream, [self.tokens(), 1, 1], &arguments)?;
+        self.kernels.get("gate_layer_input")?.launch(self.stream()?, [self.tokens(), 1, 1], &arguments)?;
         self.conclude(&block.down, Input::Ready(*inner), None, post)
     }
 }

@@ -118,7 +118,7 @@ impl Pass<'_> {
                 heads: weights.heads as u32,
             };
             let row_blocks = (segment.row_tiles * TILE_ROWS).div_ceil(kernel.shape.rows as usize);
-            kernel.launch(self.stream, [blocks, row_blocks, splits], &arguments)?;
+            kernel.launch(self.stream()?, [blocks, row_blocks, splits], &arguments)?;
         }
         Ok(Parts::new(output, splits, count * rows, rows))
     }

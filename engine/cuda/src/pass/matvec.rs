@@ -1,22 +1,21 @@
-//! A matrix times one token (see `kernels/cuda/weights/matvec.cuh`).
+//! A matrix times one token (see `kernels/cuda/weights/phase.cuh`).
 
 use anyhow::Result;
+use kiln_gguf::Format;
 
+use super::chain::{LEAST_SLOTS, slot_bytes};
 use super::{Pass, Routing};
 use crate::driver::Address;
 use crate::kernels::Kernel;
-use crate::model::{Activation, Norm, Router, Segment, Weights};
+use crate::model::{Activation, Norm, Router, Weights};
 
 /// The shared memory that an item's sums take.
 const ITEM_BYTES: usize = 64;
-/// Items in a block: the kernel can number up to the first, and past the second would crowd out its successor.
-const MAX_ITEMS: usize = 1023;
+/// Items in a unit: the kernel can number up to the first, and past the second their sums would crowd out weights.
+const MAX_ITEMS: usize = 1000;
 const ENOUGH_ITEMS: usize = 384;
-/// The shared memory that an item's signals take in a ring.
-const SIGNAL_BYTES: usize = 16;
-/// A ring takes what is left of this, so that the next kernel's fits beside it, but at least some slots.
-const HALF_SM_BYTES: usize = 104 << 10;
-const LEAST_SLOTS: usize = 3;
+/// The most that a chain's kernel spends on a codebook, which a phase of another format must leave free.
+const CODEBOOK_BYTES: usize = 8 << 10;
 
 #[derive(Clone, Copy)]
 pub enum Input {
@@ -36,42 +35,44 @@ pub enum Output {
 }
 
 #[repr(C)]
-struct Arguments {
-    tiles: Address,
-    input: Address,
-    output: Address,
-    bias: Address,
-    routing: Routing,
-    norm: Norm,
-    activation: Activation,
-    row_tiles: u32,
-    column_tiles: u32,
-    ending: u32,
-    input_stride: u32,
-    parts: u32,
-    output_stride: u32,
-    sibling: u32,
-    ring_at: u32,
-    ring_slots: u32,
-    in_flight: u32,
-    lead: u32,
+#[derive(Clone, Copy)]
+pub struct Phase {
+    pub tiles: Address,
+    pub input: Address,
+    pub output: Address,
+    pub bias: Address,
+    pub routing: Routing,
+    pub norm: Norm,
+    pub activation: Activation,
+    pub format: u32,
+    pub row_tiles: u32,
+    pub columns: u32,
+    pub items_per_row: u32,
+    pub units: u32,
+    pub units_per_matrix: u32,
+    pub parts: u32,
+    pub input_stride: u32,
+    pub output_stride: u32,
+    pub ending: u32,
+    pub waits: u32,
+    pub chooses: u32,
 }
 
-/// How a block's shared memory may be spent: on the input, then on sums, then on a ring of weights if there is one.
+impl Phase {
+    pub fn sums_experts(&self) -> bool {
+        self.chooses == 1 && self.norm == Norm::default()
+    }
+}
+
+/// How a unit's shared memory may be spent: on the input, then on sums.
 struct Budget {
     input_bytes: usize,
     /// The norm's f32 values, which the sums later replace.
     stash_bytes: usize,
-    chunk_bytes: usize,
-    items_per_row: usize,
-    /// The most rows of tiles that a block may take; 0 if not even one fits.
+    /// For one row of tiles of all parts.
+    items: usize,
+    /// The most rows of tiles that a unit may take; 0 if not even one fits.
     rows: usize,
-}
-
-struct Layout {
-    ring_at: usize,
-    ring_slots: usize,
-    bytes: usize,
 }
 
 impl Budget {
@@ -79,25 +80,15 @@ impl Budget {
         // Halves, and a float for the sum of each 16.
         let input_bytes = parts * weights.stride() * 9 / 4;
         let stash_bytes = if normed { 4 * weights.stride() } else { 0 };
-        let chunk_bytes = kernel.shape.rows as usize;
-        let items_per_row = parts * weights.column_tiles() * kernel.shape.tokens as usize;
-        let ring_bytes = if chunk_bytes > 0 { LEAST_SLOTS * chunk_bytes + MAX_ITEMS * SIGNAL_BYTES } else { 0 };
-        let room = (kernel.shape.shared_bytes as usize).saturating_sub(input_bytes + ring_bytes);
-        let items = (room / ITEM_BYTES).min(MAX_ITEMS).min(crate::knob("ITEMS", ENOUGH_ITEMS).max(items_per_row));
-        let rows = if stash_bytes <= room { items / items_per_row } else { 0 };
-        Self { input_bytes, stash_bytes, chunk_bytes, items_per_row, rows }
+        let items = parts * weights.column_tiles() * kernel.shape.tokens as usize;
+        let chain_bytes = if slot_bytes(kernel) > 0 { LEAST_SLOTS * slot_bytes(kernel) + CODEBOOK_BYTES } else { 0 };
+        let room = (kernel.shape.shared_bytes as usize).saturating_sub(input_bytes + chain_bytes);
+        let most_items = (room / ITEM_BYTES).min(MAX_ITEMS).min(ENOUGH_ITEMS.max(items));
+        Self { input_bytes, stash_bytes, items, rows: if stash_bytes <= room { most_items / items } else { 0 } }
     }
 
-    fn layout(&self, rows: usize) -> Layout {
-        let items = rows * self.items_per_row;
-        let ring_at = (self.input_bytes + self.stash_bytes.max(items * ITEM_BYTES)).next_multiple_of(128);
-        if self.chunk_bytes == 0 {
-            return Layout { ring_at, ring_slots: 0, bytes: ring_at };
-        }
-        let fixed = ring_at + items * SIGNAL_BYTES;
-        let ring_slots = ((crate::knob("HALF_SM", HALF_SM_BYTES >> 10) << 10).saturating_sub(fixed) / self.chunk_bytes)
-            .max(LEAST_SLOTS);
-        Layout { ring_at, ring_slots, bytes: fixed + ring_slots * self.chunk_bytes }
+    fn bytes(&self, rows: usize) -> usize {
+        self.input_bytes + self.stash_bytes.max(rows * self.items * ITEM_BYTES)
     }
 }
 
@@ -106,7 +97,7 @@ impl Pass<'_> {
     pub(super) fn matvecs_fit(&self) -> Result<bool> {
         for (weights, normed, parts) in self.model.products() {
             for segment in &weights.segments {
-                if Budget::new(self.matvec_kernel(segment)?, weights, normed, parts).rows == 0 {
+                if Budget::new(self.matvec_kernel(segment.format)?, weights, normed, parts).rows == 0 {
                     return Ok(false);
                 }
             }
@@ -114,8 +105,8 @@ impl Pass<'_> {
         Ok(true)
     }
 
-    fn matvec_kernel(&self, segment: &Segment) -> Result<&Kernel> {
-        self.kernels.get(&format!("matvec_{}", segment.format))
+    pub(super) fn matvec_kernel(&self, format: Format) -> Result<&Kernel> {
+        self.kernels.get(&format!("matvec_{format}"))
     }
 
     /// With a router, `weights` is a stack, of which the scores in `scratch.scores` choose. The chosen share a normed
@@ -132,20 +123,18 @@ impl Pass<'_> {
             Input::Normed(floats, norm) => (floats, norm, true),
             Input::Ready(activations) => (activations, Norm::default(), false),
         };
-        let parts = if normed || router.is_none() { 1 } else { used };
+        let (parts, matrices) = if normed || router.is_none() { (1, used) } else { (used, 1) };
         let (ending, output, output_stride, activation) = match output {
             Output::Store(sums) => (0, sums, weights.rows(), Activation::SILU),
             Output::Add => (1, self.scratch.residual, 0, Activation::SILU),
             Output::Gated(activations, stride, activation) => (2, activations, stride, activation),
         };
         for (index, segment) in weights.segments.iter().enumerate() {
-            let kernel = self.matvec_kernel(segment)?;
-            let budget = Budget::new(kernel, weights, normed, parts);
-            // Whole waves of one block for each SM.
-            let wave = (self.device.multiprocessors * parts / used).max(1);
-            let blocks = segment.row_tiles.div_ceil(budget.rows).next_multiple_of(wave).min(segment.row_tiles);
-            let layout = budget.layout(segment.row_tiles.div_ceil(blocks));
-            let arguments = Arguments {
+            let budget = Budget::new(self.matvec_kernel(segment.format)?, weights, normed, parts);
+            // Whole waves of one unit for each SM.
+            let wave = (self.device.multiprocessors / matrices).max(1);
+            let units = segment.row_tiles.div_ceil(budget.rows).next_multiple_of(wave).min(segment.row_tiles);
+            let phase = Phase {
                 tiles: segment.tiles,
                 input,
                 output: output + 4 * segment.first_row as Address,
@@ -153,19 +142,20 @@ impl Pass<'_> {
                 routing: router.map(|router| self.routing(router)).unwrap_or_default(),
                 norm,
                 activation,
+                format: 0,
                 row_tiles: segment.row_tiles as u32,
-                column_tiles: weights.column_tiles() as u32,
-                ending,
-                input_stride: if weights.heads > 1 { weights.stride() as u32 / if normed { 4 } else { 8 } } else { 0 },
+                columns: weights.stride() as u32,
+                items_per_row: (budget.items / parts) as u32,
+                units: (units * matrices) as u32,
+                units_per_matrix: units as u32,
                 parts: parts as u32,
+                input_stride: if weights.heads > 1 { weights.stride() as u32 / if normed { 4 } else { 8 } } else { 0 },
                 output_stride: output_stride as u32,
-                sibling: (self.beside || index > 0).into(),
-                ring_at: layout.ring_at as u32,
-                ring_slots: layout.ring_slots as u32,
-                in_flight: crate::knob("FLIGHT", 2) as u32,
-                lead: crate::knob("LEAD", 8) as u32,
+                ending,
+                waits: (!self.beside && index == 0).into(),
+                chooses: router.is_some().into(),
             };
-            kernel.launch_with_shared(self.stream, [blocks, used / parts, 1], layout.bytes, &arguments)?;
+            self.chain(segment.format, phase, budget.bytes(segment.row_tiles.div_ceil(units)))?;
         }
         Ok(())
     }

@@ -4,6 +4,7 @@
 //! to be added to the residual stream, and returns its own.
 
 mod attention;
+mod chain;
 mod delta_net;
 mod heads;
 mod lane;
@@ -17,11 +18,12 @@ use anyhow::Result;
 use kiln_abi::Span;
 use kiln_model::Chunk;
 
-use crate::driver::{Address, Device, Stream};
+use crate::driver::{Address, Device};
 use crate::exchange::Exchange;
 use crate::kernels::Kernels;
 use crate::model::{Block, Model, Norm, Post, Step, Weights};
 use crate::scratch::Scratch;
+pub use chain::Chains;
 use lane::{Lane, Output};
 use matvec::Input;
 use network::Routing;
@@ -29,8 +31,8 @@ use stream::Parts;
 
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
+    cuda: &'a crate::Cuda,
     device: &'a Device,
-    stream: &'a Stream,
     kernels: &'a Kernels,
     model: &'a Model,
     scratch: &'a Scratch,
@@ -68,8 +70,8 @@ struct TopArguments {
 
 impl<'a> Pass<'a> {
     pub fn new(cuda: &'a crate::Cuda, chunk: &'a Chunk) -> Result<Self> {
-        let crate::Cuda { device, stream, kernels, model, scratch, exchange, .. } = cuda;
-        let pass = Self { device, stream, kernels, model, scratch, exchange, chunk, lane: Lane::Batch, beside: false };
+        let crate::Cuda { device, kernels, model, scratch, exchange, .. } = cuda;
+        let pass = Self { cuda, device, kernels, model, scratch, exchange, chunk, lane: Lane::Batch, beside: false };
         Ok(Self { lane: pass.lane_for(pass.tokens())?, ..pass })
     }
 
@@ -87,7 +89,7 @@ impl<'a> Pass<'a> {
                 self.top(top)?;
             }
         }
-        Ok(())
+        self.launch_chain()
     }
 
     fn step(&self, step: &Step, pending: Parts) -> Result<Parts> {
@@ -118,7 +120,7 @@ impl<'a> Pass<'a> {
         let (segment, tokens) = (&table.segments[0], self.exchange.tokens.address());
         let arguments = EmbedArguments { tiles: segment.tiles, tokens, places: self.scratch.places, rows };
         let grid = [self.tokens(), table.column_tiles(), 1];
-        self.kernels.get(&format!("embed_{}", segment.format))?.launch(self.stream, grid, &arguments)
+        self.kernels.get(&format!("embed_{}", segment.format))?.launch(self.stream()?, grid, &arguments)
     }
 
     fn logits(&self, pending: Parts) -> Result<()> {
@@ -139,7 +141,11 @@ impl<'a> Pass<'a> {
             stride: self.model.output.rows() as u32,
             count: count as u32,
         };
-        self.kernels.get("top")?.launch(self.stream, [self.exchange.stretches, self.chunk.outputs.len(), 1], &arguments)
+        self.kernels.get("top")?.launch(
+            self.stream()?,
+            [self.exchange.stretches, self.chunk.outputs.len(), 1],
+            &arguments,
+        )
     }
 }
 

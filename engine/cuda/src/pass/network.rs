@@ -20,7 +20,7 @@ struct GateArguments {
 }
 
 #[repr(C)]
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Routing {
     scores: Address,
     bias: Address,
@@ -100,7 +100,7 @@ impl Pass<'_> {
                 output_stride: stride as u32,
             };
             let rows = self.tokens() * picks.map_or(1, Picks::used);
-            self.kernels.get("gate_apart")?.launch(self.stream, [rows, 1, 1], &arguments)?;
+            self.kernels.get("gate_apart")?.launch(self.stream()?, [rows, 1, 1], &arguments)?;
         }
         Ok(Input::Ready(inner))
     }
@@ -118,13 +118,13 @@ impl Pass<'_> {
         let Scratch { picks, shares, block_experts, block_rows, .. } = *self.scratch;
         let arguments =
             PickArguments { routing: self.routing(router), picks, shares, score_stride: router.weights.rows() as u32 };
-        self.kernels.get("pick_experts")?.launch(self.stream, [self.tokens(), 1, 1], &arguments)?;
+        self.kernels.get("pick_experts")?.launch(self.stream()?, [self.tokens(), 1, 1], &arguments)?;
 
         let groups = self.groups(&mlp.inputs, self.tokens() * router.used, router.experts)?;
         let [pick_count, experts, blocks, block_size] =
             [groups.picks, router.experts, groups.blocks, groups.block_size].map(|count| count as u32);
         let arguments = GroupArguments { picks, block_experts, block_rows, pick_count, experts, blocks, block_size };
-        self.kernels.get("group_picks")?.launch(self.stream, [1; 3], &arguments)?;
+        self.kernels.get("group_picks")?.launch(self.stream()?, [1; 3], &arguments)?;
         Ok(Picks::Sorted(groups, router.used))
     }
 }
