@@ -47,6 +47,10 @@ struct PromptWorker : Softmax<2> {
     // In 16 bytes, as descriptors count.
     static constexpr int kKeyTile = 8 * kPages * kPagePositions, kValueTile = 8 * 64, kStep = 2;
 
+    // Where both products have one shape, ptxas 12.8 and 13.0 put the powers in the registers of queries that are
+    // still needed. So those are kept in shared memory, and fetched for each stage.
+    static constexpr bool kRefetches = Size == 64;
+
     const int member = Warps::member();
     Fragment queries[kSteps];
     float sums[kPieces][8][4] = {};
@@ -84,9 +88,16 @@ struct PromptWorker : Softmax<2> {
         __syncthreads();
     }
 
+    static INLINE uint4& kept(int own) {
+        __shared__ uint4 fragments[kSteps][kPromptThreads];
+        return fragments[own][threadIdx.x];
+    }
+
     INLINE void start(int i, const uint32_t* query) {
         UNROLL for (int own = 0; own < kSteps; ++own) UNROLL for (int half = 0; half < 2; ++half) {
-            queries[own].pairs[2 * half + i] = {query[8 * step_of(own) + pair_at(half) / 2]};
+            const uint32_t halves = query[8 * step_of(own) + pair_at(half) / 2];
+            if constexpr (kRefetches) reinterpret_cast<uint32_t*>(&kept(own))[2 * half + i] = halves;
+            else queries[own].pairs[2 * half + i] = {halves};
         }
     }
 
@@ -94,6 +105,13 @@ struct PromptWorker : Softmax<2> {
     INLINE void add_stage(const void* stage, int first, bool, const int (&last)[2], int window, GoOn go_on) {
         const uint64_t tiles = describe_tile(stage);
         float scores[2 * kPages][4];
+        if constexpr (kRefetches) {
+            await_sums();  // Which frees the registers of the powers.
+            UNROLL for (int own = 0; own < kSteps; ++own) {
+                const uint4 four = kept(own);
+                queries[own] = {{{four.x}, {four.y}, {four.z}, {four.w}}};
+            }
+        }
         warpgroup_begin();
         warpgroup_mma<kFresh>(scores, queries[0], tiles + 2 * member * kStep);
         UNROLL for (int own = 1; own < kSteps; ++own) {
