@@ -11,6 +11,8 @@ const MAX_BLOCK_TOKENS: usize = 128;
 const MAX_BLOCK_QUERIES: usize = 8;
 /// Room for splits of a matmul, in tokens.
 const SPLIT_TOKENS: usize = 1024;
+/// A token's sequence and position.
+pub const PLACE_BYTES: usize = 2 * size_of::<u32>();
 
 /// Rows of activations are f16, and rows of sums f32. Each buffer has room for the step that needs the most, and only
 /// ever holds one of the two, since padding is read and must be finite.
@@ -121,7 +123,7 @@ impl Scratch {
             .max(tokens * most(|needs| needs.unsplit))
             .max(capacity.outputs * model.output.rows());
         Self {
-            places: arena.reserve("places", 8 * tokens),
+            places: arena.reserve("places", PLACE_BYTES * tokens),
             residual: arena.reserve("residual", 4 * tokens * stride),
             normed: arena.reserve("normed", 2 * tokens * most(|needs| needs.normed).max(stride)),
             sums: arena.reserve("sums", 4 * sums_room),

@@ -84,6 +84,15 @@ impl Model {
         self.output.columns
     }
 
+    /// The steps up to the last that remembers a token, and the rest.
+    pub fn split_steps(&self) -> (&[Step], &[Step]) {
+        let remembers = |step: &Step| match &step.block {
+            Block::Attention(block) => block.own_keys.is_some(),
+            block => matches!(block, Block::LatentAttention(_) | Block::DeltaNet(_)),
+        };
+        self.steps.split_at(self.steps.iter().rposition(remembers).map_or(0, |last| last + 1))
+    }
+
     pub fn products(&self) -> impl Iterator<Item = Product<'_>> {
         let of_blocks = self.steps.iter().flat_map(|step| match &step.block {
             Block::Attention(block) => vec![(&block.inputs, true, 1), (&block.output, false, 1)],

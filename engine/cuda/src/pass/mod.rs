@@ -13,6 +13,7 @@ mod matmul;
 mod matvec;
 mod network;
 mod stream;
+mod tail;
 
 use anyhow::Result;
 use kiln_abi::Span;
@@ -25,7 +26,6 @@ use crate::model::{Block, Model, Norm, Post, Step, Weights};
 use crate::scratch::Scratch;
 pub use chain::Chains;
 use lane::{Lane, Output};
-use matvec::Input;
 use network::Routing;
 use stream::Parts;
 
@@ -82,14 +82,16 @@ impl<'a> Pass<'a> {
             self.settle(Parts::NONE, None, Some(Post { norm: Norm::default(), scale: self.model.embedding_scale }))?;
         }
         self.make_layer_inputs()?;
-        let pending = self.model.steps.iter().try_fold(Parts::NONE, |pending, step| self.step(step, pending))?;
+        let (remembering, rest) = self.model.split_steps();
+        let pending = self.steps(remembering, Parts::NONE)?;
         if !self.chunk.outputs.is_empty() {
-            self.logits(pending)?;
-            if top > 0 {
-                self.top(top)?;
-            }
+            self.finish(rest, pending, top)?;
         }
         self.launch_chain()
+    }
+
+    fn steps(&self, steps: &[Step], pending: Parts) -> Result<Parts> {
+        steps.iter().try_fold(pending, |pending, step| self.step(step, pending))
     }
 
     fn step(&self, step: &Step, pending: Parts) -> Result<Parts> {
@@ -123,14 +125,13 @@ impl<'a> Pass<'a> {
         self.kernels.get(&format!("embed_{}", segment.format))?.launch(self.stream()?, grid, &arguments)
     }
 
-    fn logits(&self, pending: Parts) -> Result<()> {
-        let (Model { output, output_norm, .. }, Scratch { residual, sums, .. }) = (self.model, self.scratch);
-        let input = match self.lane {
-            Lane::Single => Input::Normed(*residual, *output_norm),
-            Lane::Batch => self.normalize_wanted(*output_norm, pending)?,
-        };
-        let rows = self.chunk.outputs.len();
-        Self { lane: self.lane_for(rows)?, ..*self }.multiply_rows(rows, output, input, Output::Store(*sums)).map(drop)
+    fn predict(&self, pending: Parts, top: usize) -> Result<()> {
+        let (norm, rows) = (self.model.output_norm, self.chunk.outputs.len());
+        let input =
+            if rows == self.tokens() { self.stream_input(norm, pending) } else { self.normalize_wanted(norm, pending) };
+        let head = Self { lane: self.lane_for(rows)?, ..*self };
+        head.multiply_rows(rows, &self.model.output, input?, Output::Store(self.scratch.sums))?;
+        if top > 0 { self.top(top) } else { Ok(()) }
     }
 
     fn top(&self, count: usize) -> Result<()> {

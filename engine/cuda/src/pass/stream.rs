@@ -36,6 +36,12 @@ impl Parts {
         Self { shares, ..self }
     }
 
+    /// Without the first tokens.
+    pub fn skip_tokens(self, token: usize) -> Self {
+        let shares = if self.shares == 0 { 0 } else { float_at(self.shares, token * self.count as usize) };
+        Self { start: float_at(self.start, token * self.token_stride as usize), shares, ..self }
+    }
+
     /// Without the first rows of the matrix.
     pub fn skip(self, rows: usize) -> Self {
         Self { start: float_at(self.start, rows), ..self }
