@@ -8,10 +8,12 @@ use crate::driver::HostMemory;
 use crate::kernels::Kernels;
 use crate::model::Model;
 
+/// A token's sequence, position and id, padded.
+pub type Token = [u32; 4];
+
 /// A chunk's inputs and its best candidates. Kernels reach them directly, so a decode step needs no copy.
 pub struct Exchange {
-    /// Each token's sequence, position and id, padded.
-    pub tokens: HostMemory<[u32; 4]>,
+    pub tokens: HostMemory<Token>,
     pub outputs: HostMemory<u32>,
     /// By row, then by stretch of the vocabulary: a token and the bits of its logit.
     pub best: HostMemory<[u32; 2]>,
@@ -35,11 +37,7 @@ impl Exchange {
     }
 
     pub fn post(&mut self, chunk: &Chunk) {
-        for ((slot, &id), (sequence, position)) in
-            self.tokens.get_mut().iter_mut().zip(&chunk.tokens).zip(chunk.places())
-        {
-            *slot = [sequence, position, id, 0];
-        }
+        post_tokens(&mut self.tokens, chunk, chunk.tokens.iter().copied());
         self.outputs.get_mut()[..chunk.outputs.len()].copy_from_slice(&chunk.outputs);
     }
 
@@ -49,5 +47,11 @@ impl Exchange {
         let count = whole * top + top.min(self.vocabulary - whole * self.stretch);
         let entries = &self.best.get()[row * self.stretches * top..][..count];
         entries.iter().map(|&[token, bits]| Candidate { token, logit: f32::from_bits(bits) })
+    }
+}
+
+pub fn post_tokens(tokens: &mut HostMemory<Token>, chunk: &Chunk, ids: impl Iterator<Item = u32>) {
+    for (token, ((sequence, position), id)) in tokens.get_mut().iter_mut().zip(chunk.places().zip(ids)) {
+        *token = [sequence, position, id, 0];
     }
 }

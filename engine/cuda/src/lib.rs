@@ -6,6 +6,7 @@ mod arena;
 mod driver;
 mod exchange;
 mod kernels;
+mod lookup;
 mod model;
 mod pass;
 mod scratch;
@@ -24,6 +25,7 @@ use arena::Arena;
 use driver::{Device, DeviceMemory, Graph, Stream};
 use exchange::Exchange;
 use kernels::Kernels;
+use lookup::Lookup;
 use model::Model;
 use pass::{Chains, Pass};
 use scratch::Scratch;
@@ -46,6 +48,7 @@ pub struct Cuda {
     model: Model,
     scratch: Scratch,
     exchange: Exchange,
+    lookup: Option<Lookup>,
     logits: Vec<f32>,
     _memory: DeviceMemory,
     /// Last, since all the above live in its context.
@@ -78,8 +81,10 @@ impl Executor for Cuda {
         let (model, scratch, jobs) = place(&mut Arena::inside(&memory), capacity)?;
         upload::run(&jobs, &gguf, &device, &kernels)?;
         let exchange = Exchange::new(&model, capacity, &kernels)?;
+        let lookup =
+            model.layer_inputs.as_ref().map(|inputs| Lookup::new(gguf, &inputs.table, capacity.tokens)).transpose()?;
         let (graphs, chains, logits) = Default::default();
-        Ok(Self { graphs, stream, chains, kernels, model, scratch, exchange, logits, _memory: memory, device })
+        Ok(Self { graphs, stream, chains, kernels, model, scratch, exchange, lookup, logits, _memory: memory, device })
     }
 
     fn capacity(&self) -> Capacity {
@@ -89,6 +94,9 @@ impl Executor for Cuda {
     fn run(&mut self, chunk: &Chunk, rows: &mut Rows) -> Result<()> {
         self.device.make_current()?;
         self.exchange.post(chunk);
+        if let Some((lookup, inputs)) = self.lookup.as_mut().zip(self.model.layer_inputs.as_ref()) {
+            lookup.bring(&inputs.table, chunk, &self.kernels, &self.stream)?;
+        }
         self.chains.take();
         // A decode step's launches depend on nothing but these counts: positions are read on the card.
         if chunk.spans.len() == chunk.tokens.len() {

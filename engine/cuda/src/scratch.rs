@@ -118,7 +118,7 @@ impl Scratch {
         let split_blocks = 2 * device.multiprocessors;
         let partial = most(|needs| needs.head_size) + 4;
         let spare = [most(|needs| needs.spare[0]), most(|needs| needs.spare[1])];
-        let layer_input = model.layer_inputs.as_ref().map_or(0, |inputs| inputs.table.stride());
+        let layer_input = model.layer_inputs.as_ref().map_or(0, |inputs| inputs.table.rows.stride());
         let sums_room = (tokens.max(SPLIT_TOKENS.min(16 * tokens)) * most(|needs| needs.splittable).max(stride))
             .max(tokens * most(|needs| needs.unsplit))
             .max(capacity.outputs * model.output.rows());

@@ -29,10 +29,11 @@ pub struct Rows {
     pub band_bytes: usize,
 }
 
-struct Piece<'a> {
-    tensors: &'a [Tensor],
-    rows: Range<usize>,
-    to: Address,
+/// As much of [`Rows`] as is sent at once.
+pub struct Piece<'a> {
+    pub tensors: &'a [Tensor],
+    pub rows: Range<usize>,
+    pub to: Address,
 }
 
 #[repr(C)]
@@ -91,18 +92,23 @@ impl Rows {
 }
 
 impl Piece<'_> {
-    fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         self.tensors.len() * self.rows.len() * self.tensors[0].row_bytes()
     }
 
     fn send(&self, gguf: &Gguf, kernels: &Kernels, host: &mut [u8], staged: Address, stream: &Stream) -> Result<()> {
-        let (first, rows) = (&self.tensors[0], self.rows.len());
-        let (host, row_bytes) = (&mut host[..self.bytes()], first.row_bytes());
-        for (tensor, bytes) in self.tensors.iter().zip(host.chunks_mut(rows * row_bytes)) {
+        let host = &mut host[..self.bytes()];
+        for (tensor, bytes) in self.tensors.iter().zip(host.chunks_mut(self.bytes() / self.tensors.len())) {
             gguf.read_rows(tensor, self.rows.start, bytes)?;
         }
-        stream.upload(staged, host)?;
+        self.pack(host, staged, kernels, stream)?;
+        Ok(stream.synchronize()?)
+    }
 
+    /// Starts turning its bytes, as the file has them, into tiles. `host` must stay as it is until that is done.
+    pub fn pack(&self, host: &[u8], staged: Address, kernels: &Kernels, stream: &Stream) -> Result<()> {
+        stream.upload(staged, host)?;
+        let (first, rows, row_bytes) = (&self.tensors[0], self.rows.len(), self.tensors[0].row_bytes());
         let rows_per_tile = TILE_ROWS / self.tensors.len();
         let (lower_start, lower_rows) =
             if self.tensors.len() == 2 { (rows, rows) } else { (TILE_ROWS / 2, rows.saturating_sub(TILE_ROWS / 2)) };
@@ -117,7 +123,6 @@ impl Piece<'_> {
             columns: first.shape[0] as u32,
         };
         let grid = [rows.div_ceil(rows_per_tile), first.shape[0].div_ceil(TILE_COLUMNS), 1];
-        kernels.get(&format!("pack_{}", first.format))?.launch(stream, grid, &arguments)?;
-        Ok(stream.synchronize()?)
+        kernels.get(&format!("pack_{}", first.format))?.launch(stream, grid, &arguments)
     }
 }

@@ -53,9 +53,10 @@ impl Case {
         Self { recipe, batches: lengths.iter().map(|&length| vec![length]).collect(), outputs: 20, top: 5 }
     }
 
-    /// Lengths that reach every kernel for a format: each size of GPU matmul, and decoding.
+    /// Lengths that reach every kernel for a format: each size of GPU matmul, and decoding. The long batch has two
+    /// sequences, since of a lone one only the compared tokens would go through the last network.
     pub fn thorough(recipe: Recipe) -> Self {
-        Self::feeding(recipe, &[67, 3, 1])
+        Self { batches: vec![vec![65, 2], vec![3], vec![1]], ..Self::new(recipe) }
     }
 
     /// Options for the model that [`Recipe::generate`] gave, with no more room than the case needs.

@@ -16,7 +16,7 @@ pub use attention::{Attention, Cache, LatentAttention, Rope};
 pub use delta_net::DeltaNet;
 pub use kiln_model::plan::Activation;
 pub use network::{Experts, FeedForward, LayerInput, LayerInputs, Mlp, Router};
-pub use weights::{Norm, TILE_COLUMNS, TILE_ROWS, Weights};
+pub use weights::{Norm, TILE_COLUMNS, TILE_ROWS, Table, Weights};
 
 pub struct Model {
     pub vocabulary: usize,

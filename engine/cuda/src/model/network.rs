@@ -4,7 +4,7 @@ use anyhow::Result;
 use kiln_model::plan::{self, Scoring};
 
 use super::weights::Band;
-use super::{Activation, Norm, Placer, Product, Weights};
+use super::{Activation, Norm, Placer, Product, Table, Weights};
 use crate::driver::Address;
 
 pub struct FeedForward {
@@ -45,7 +45,7 @@ pub struct Shared {
 }
 
 pub struct LayerInputs {
-    pub table: Weights,
+    pub table: Table,
     pub table_scale: f32,
     pub identity: Norm,
     pub projection: Weights,
@@ -108,7 +108,7 @@ impl Placer<'_> {
 
     pub(super) fn layer_inputs(&mut self, inputs: &plan::LayerInputs) -> Result<LayerInputs> {
         Ok(LayerInputs {
-            table: self.weights([&inputs.table])?,
+            table: self.table(&inputs.table)?,
             table_scale: inputs.table_scale,
             identity: self.identity(inputs.projection.columns()),
             projection: self.weights([&inputs.projection])?,

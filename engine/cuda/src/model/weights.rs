@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use kiln_gguf::Format;
+use kiln_gguf::{Format, Tensor};
 use kiln_model::plan::{self, MAX_HEAD_SIZE, Matrix};
 
 use super::Placer;
@@ -45,6 +45,14 @@ pub struct Segment {
     /// Of each matrix in a stack.
     pub row_tiles: usize,
     pub first_row: usize,
+}
+
+/// A matrix that stays in its file, and room for the rows of one chunk's tokens.
+pub struct Table {
+    pub tensor: Tensor,
+    /// As the file has them.
+    pub staged: Address,
+    pub rows: Weights,
 }
 
 impl Weights {
@@ -127,8 +135,7 @@ impl Placer<'_> {
     fn segment(&mut self, bands: &[Band], first_row: usize) -> Result<Segment> {
         let (first, format) = (bands[0].matrices[0], bands[0].format());
         let row_tiles: usize = bands.iter().map(|band| band.row_tiles).sum();
-        let tile_bytes = self.kernels.get(&format!("pack_{format}"))?.shape.rows as usize;
-        let band_bytes = first.columns().div_ceil(TILE_COLUMNS) * tile_bytes;
+        let band_bytes = self.band_bytes(first)?;
         let tiles = self.arena.reserve(&first.tensor.name, first.stack() * row_tiles * band_bytes);
 
         let in_order = || (0..first.stack()).flat_map(|index| bands.iter().map(move |band| (index, band)));
@@ -144,6 +151,20 @@ impl Placer<'_> {
             bias = self.vector("bias", in_order().flat_map(|(index, band)| band.bias(index)).collect());
         }
         Ok(Segment { format, tiles, bias, row_tiles, first_row })
+    }
+
+    pub(super) fn table(&mut self, matrix: &Matrix) -> Result<Table> {
+        let (tensor, row_tiles) = (matrix.tensor.clone(), self.chunk_tokens.div_ceil(TILE_ROWS));
+        let tiles = self.arena.reserve(&tensor.name, row_tiles * self.band_bytes(matrix)?);
+        let segments = vec![Segment { format: Band::from(matrix).format(), tiles, bias: 0, row_tiles, first_row: 0 }];
+        let rows = Weights { segments, starts: vec![0], columns: matrix.columns(), gated: false, heads: 1 };
+        Ok(Table { staged: self.arena.reserve("staged", self.chunk_tokens * tensor.row_bytes()), tensor, rows })
+    }
+
+    /// The bytes of a row of tiles.
+    fn band_bytes(&self, matrix: &Matrix) -> Result<usize> {
+        let tile_bytes = self.kernels.get(&format!("pack_{}", matrix.format()))?.shape.rows as usize;
+        Ok(matrix.columns().div_ceil(TILE_COLUMNS) * tile_bytes)
     }
 
     pub(super) fn norm(&mut self, norm: &plan::Norm) -> Norm {

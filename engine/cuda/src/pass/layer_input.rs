@@ -27,9 +27,11 @@ struct Arguments {
 impl Pass<'_> {
     /// Leaves their two terms in `scratch.layer_inputs`, for each layer to combine its own part.
     pub(super) fn make_layer_inputs(&self) -> Result<()> {
-        let Some(inputs) = &self.model.layer_inputs else { return Ok(()) };
+        let Some((inputs, lookup)) = self.model.layer_inputs.as_ref().zip(self.cuda.lookup.as_ref()) else {
+            return Ok(());
+        };
         let [projected, looked_up] = self.scratch.layer_inputs;
-        self.look_up(&inputs.table, looked_up)?;
+        self.look_up(&inputs.table.rows, lookup.tokens.address(), looked_up)?;
         let input = self.stream_input(inputs.identity, Parts::NONE)?;
         self.multiply(&inputs.projection, input, Output::Store(projected)).map(drop)
     }
@@ -48,7 +50,7 @@ impl Pass<'_> {
             table_scale: inputs.table_scale,
             size: size as u32,
             projected_stride: inputs.projection.rows() as u32,
-            looked_up_stride: inputs.table.stride() as u32,
+            looked_up_stride: inputs.table.rows.stride() as u32,
             output_stride: block.down.stride() as u32,
         };
         self.kernels.get("gate_layer_input")?.launch(self.stream()?, [self.tokens(), 1, 1], &arguments)?;

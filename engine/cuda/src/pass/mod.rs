@@ -77,7 +77,7 @@ impl<'a> Pass<'a> {
 
     /// Leaves the wanted rows' logits in `scratch.sums`, and if `top` is not 0 their best in the exchange.
     pub fn launch(&self, top: usize) -> Result<()> {
-        self.look_up(&self.model.embedding, self.scratch.residual)?;
+        self.look_up(&self.model.embedding, self.exchange.tokens.address(), self.scratch.residual)?;
         if self.model.embedding_scale != 1.0 {
             self.settle(Parts::NONE, None, Some(Post { norm: Norm::default(), scale: self.model.embedding_scale }))?;
         }
@@ -118,8 +118,8 @@ impl<'a> Pass<'a> {
     }
 
     /// Decodes each token's row of `table` into `rows`, and brings the tokens' places to the card.
-    fn look_up(&self, table: &Weights, rows: Address) -> Result<()> {
-        let (segment, tokens) = (&table.segments[0], self.exchange.tokens.address());
+    fn look_up(&self, table: &Weights, tokens: Address, rows: Address) -> Result<()> {
+        let segment = &table.segments[0];
         let arguments = EmbedArguments { tiles: segment.tiles, tokens, places: self.scratch.places, rows };
         let grid = [self.tokens(), table.column_tiles(), 1];
         self.kernels.get(&format!("embed_{}", segment.format))?.launch(self.stream()?, grid, &arguments)

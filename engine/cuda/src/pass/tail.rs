@@ -38,7 +38,7 @@ impl Pass<'_> {
     fn scratch_from(&self, token: usize) -> Scratch {
         let Scratch { places, residual, layer_inputs: [projected, looked_up], .. } = *self.scratch;
         let inputs = self.model.layer_inputs.as_ref();
-        let strides = inputs.map_or([0; 2], |inputs| [inputs.projection.rows(), inputs.table.stride()]);
+        let strides = inputs.map_or([0; 2], |inputs| [inputs.projection.rows(), inputs.table.rows.stride()]);
         Scratch {
             places: places + (token * PLACE_BYTES) as Address,
             residual: float_at(residual, token * self.residual().stride),
