@@ -38,7 +38,8 @@ struct GateHeads : Shape {
         if (column >= a.columns) return;
         Half* const row = a.mixed + static_cast<int64_t>(blockIdx.x) * a.stride;
         const float4 mixed = load_activations(row, column), gates = a.gates.add_to({}, blockIdx.x, column / 4);
-        store_activations(row, column, mixed * float4{sigmoid(gates.x), sigmoid(gates.y), sigmoid(gates.z), sigmoid(gates.w)}, 1.0f);
+        const float4 shares = {sigmoid(gates.x), sigmoid(gates.y), sigmoid(gates.z), sigmoid(gates.w)};
+        store_activations(row, column, mixed * shares, 1.0f);
     }
 };
 

@@ -97,7 +97,9 @@ struct AttendStep : Shape {
         const int slot = blockIdx.z * gridDim.y + blockIdx.y;
         Partial* const by_split = a.partials + slot * gridDim.x * kRows;
         const auto for_each_four = [&](auto work) {
-            NO_UNROLL for (int i = threadIdx.x; i < head_count * (kValues / 4); i += kThreads) work(i / (kValues / 4), i % (kValues / 4));
+            NO_UNROLL for (int i = threadIdx.x; i < head_count * (kValues / 4); i += kThreads) {
+                work(i / (kValues / 4), i % (kValues / 4));
+            }
         };
         const auto put_output = [&](int head, int four, float4 sums, float highest, float total) {
             const Result result = layer.result_of(token, first_head + head, highest, total);

@@ -40,7 +40,8 @@ struct Page : KeyPage<Size> {
     Operands values[Size / 16];  // The positions × 16 values of the head.
 
     INLINE void put_value(int position, int index, float value) {
-        reinterpret_cast<Half*>(values[index / 16])[half_index(position, index % 16)] = static_cast<Half>(narrow_clamped(value, 0.0f));
+        Half* const halves = reinterpret_cast<Half*>(values[index / 16]);
+        halves[half_index(position, index % 16)] = static_cast<Half>(narrow_clamped(value, 0.0f));
     }
 
     INLINE uint4 values_at(int step) const { return load(values[step]); }
@@ -61,7 +62,8 @@ struct Ring {
     Page<Size>* pages;
     uint32_t count, skipped;
 
-    INLINE Ring(Page<Size>* pages, uint32_t count, uint32_t first) : pages(pages), count(count), skipped(first - first % count) {}
+    INLINE Ring(Page<Size>* pages, uint32_t count, uint32_t first)
+        : pages(pages), count(count), skipped(first - first % count) {}
 
     // `page` is less than once around from the first.
     INLINE Page<Size>* operator+(uint32_t page) const { return pages + min(page - skipped, page - skipped - count); }

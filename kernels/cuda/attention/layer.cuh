@@ -43,7 +43,8 @@ struct Layer {
 
     template <int Size>
     INLINE Ring<Size> pages_from(int page, int sequence, int kv_head) const {
-        return Ring<Size>(static_cast<Page<Size>*>(cache) + static_cast<int64_t>(sequence * kv_heads + kv_head) * pages, pages, page);
+        const int64_t head = sequence * kv_heads + kv_head;
+        return Ring<Size>(static_cast<Page<Size>*>(cache) + head * pages, pages, page);
     }
 
     INLINE int first_seen_by(int position) const { return max(0, position - window + 1); }
@@ -53,7 +54,10 @@ struct Layer {
     INLINE void fetch(const Heads& kind, int token, int head, const int (&indices)[Count], float (&out)[Count]) const {
         const float* from = kind.start + static_cast<int64_t>(token) * kind.token_stride + head * kind.head_stride;
         float weights[Count], total = 0.0f;
-        UNROLL for (int i = 0; i < Count; ++i) out[i] = 0.0f, weights[i] = kind.norm.weight ? __ldg(kind.norm.weight + indices[i]) : 0.0f;
+        UNROLL for (int i = 0; i < Count; ++i) {
+            out[i] = 0.0f;
+            weights[i] = kind.norm.weight ? __ldg(kind.norm.weight + indices[i]) : 0.0f;
+        }
         NO_UNROLL for (int split = 0; split < splits; ++split, from += split_stride) {
             UNROLL for (int i = 0; i < Count; ++i) out[i] += indices[i] < kind.size ? from[indices[i]] : 0.0f;
         }
@@ -101,7 +105,8 @@ struct Layer {
 
     template <int Size>
     INLINE void prepare_query(int token, int position, int head, uint32_t* query) const {
-        prepare<Size>(queries, query_tails, token, head, position, query_scale, [&](int pair, uint32_t halves) { query[pair] = halves; });
+        prepare<Size>(queries, query_tails, token, head, position, query_scale,
+                      [&](int pair, uint32_t halves) { query[pair] = halves; });
     }
 
     template <int Size>
@@ -124,6 +129,7 @@ struct Layer {
     // For a head whose keys gave this highest score and this total of powers.
     INLINE Result result_of(int token, int head, float highest, float total) const {
         if (sinks) total += power_of_two(__ldg(sinks + head) * kLog2E - highest);
-        return {output + static_cast<int64_t>(token) * output_stride, head * output_head_stride, queries.size, __fdividef(1.0f, total)};
+        Half* const row = output + static_cast<int64_t>(token) * output_stride;
+        return {row, head * output_head_stride, queries.size, __fdividef(1.0f, total)};
     }
 };

@@ -1,8 +1,7 @@
 // A warp's running attention (the flash recurrence) for a few queries that share a cache.
 //
 // A lane works for `kOwn` of the `kQueries` queries: `query_of(i)` for each. After `finish` it knows their `highest`
-// score and the `total` of their powers, and `for_each_sum` gives its share of their weighted values. In a
-// crew, all members work for the same queries.
+// score and the `total` of their powers, and `for_each_sum` gives its share of their weighted values.
 #pragma once
 
 #include "attention/cache.cuh"
@@ -95,8 +94,8 @@ struct RunningAttention {
     static INLINE int query_of(int) { return 0; }
 
     INLINE void start(int, const uint32_t* halves) {
-        halves += 8 * first_step;
-        UNROLL for (int half = 0; half < 2 * kSteps; ++half) query[half / 2][half % 2] = widen(halves[4 * half + lane_in_quad()]);
+        halves += 8 * first_step + lane_in_quad();
+        UNROLL for (int half = 0; half < 2 * kSteps; ++half) query[half / 2][half % 2] = widen(halves[4 * half]);
     }
 
     static INLINE float dot(float sum, const float2 (&a)[2], uint32_t front, uint32_t back) {

@@ -23,7 +23,8 @@ struct PromptWorker : RunningAttention<Size, 2, Warps> {
 
     // `seen` is whether any of the warp's queries sees any of it. `go_on` starts the next copy.
     template <class GoOn>
-    INLINE void add_stage(const void* stage, int first, bool seen, const int (&last)[PromptWorker::kOwn], int window, GoOn go_on) {
+    INLINE void add_stage(const void* stage, int first, bool seen, const int (&last)[PromptWorker::kOwn], int window,
+                          GoOn go_on) {
         go_on();
         if (seen) this->template add<kPages>(static_cast<const Page<Size>*>(stage), first, last, window);
     }
@@ -133,9 +134,11 @@ struct PromptWorker : Softmax<2> {
         pin_sums();
         warpgroup_begin();
         UNROLL for (int page = 0; page < kPages; ++page) UNROLL for (int piece = 0; piece < kPieces; ++piece) {
-            const Fragment shares = {{{powers[0][2 * page]}, {powers[1][2 * page]}, {powers[0][2 * page + 1]}, {powers[1][2 * page + 1]}}};
+            const Fragment shares = {{{powers[0][2 * page]}, {powers[1][2 * page]},
+                                      {powers[0][2 * page + 1]}, {powers[1][2 * page + 1]}}};
             if constexpr (Size == kLatent) {
-                warpgroup_mma<kTurned>(sums[piece], shares, tiles + ((member * kPieces + piece) * kKeyTile + 8 * kPagePositions * page));
+                const int tile = member * kPieces + piece;
+                warpgroup_mma<kTurned>(sums[piece], shares, tiles + (tile * kKeyTile + 8 * kPagePositions * page));
             } else {
                 const int step = piece * kPages + page, tile = member * kPieces * kPages / 4 + step / 4;
                 warpgroup_mma(sums[piece], shares, tiles + (Size / 64 * kKeyTile + tile * kValueTile + step % 4 * kStep));

@@ -14,12 +14,15 @@ struct DeltaStep : Shape {
         __shared__ float4 mixed[4][32], result[32];  // The query, the key and the updates.
         const Net& net = a.net;
         const int head = blockIdx.x, token = a.first_token + blockIdx.y, pair = threadIdx.x / Columns::kLanes;
-        const int warp = warp_index(), slot = warp == 0 ? net.query_slot(head) : warp == 1 ? net.key_slot(head) : net.value_slot(head);
+        const int warp = warp_index();
+        const int slot = warp == 0 ? net.query_slot(head) : warp == 1 ? net.key_slot(head) : net.value_slot(head);
         const Place place = net.places[token];
         Columns columns(net, place, head, pair);
         if (warp < 3) {
             prefetch(net.taps + kHeadSize * slot, kHeadSize * sizeof(float4));
-            NO_UNROLL for (int tap = 0; tap < kTaps; ++tap) prefetch(net.remembered(place.sequence, tap, slot), kHeadSize * sizeof(float));
+            NO_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
+                prefetch(net.remembered(place.sequence, tap, slot), kHeadSize * sizeof(float));
+            }
             prefetch(warp == 0 ? net.norm.weight : net.decay_rates + head / 4 * 4, warp == 0 ? kHeadSize * sizeof(float) : 16);
         }
         take_turn();
@@ -69,7 +72,8 @@ struct DeltaMix : Shape {
 
 // Goes through the tokens in order, with the state in registers. Grid: runs of columns × value heads.
 struct DeltaRecur : Shape {
-    static constexpr int kThreads = 128, kBlocksPerSm = 2, kPairs = kThreads / Columns::kLanes, kRows = 2 * kPairs, kTokens = 16;
+    static constexpr int kThreads = 128, kBlocksPerSm = 2;
+    static constexpr int kPairs = kThreads / Columns::kLanes, kRows = 2 * kPairs, kTokens = 16;
     using Arguments = Span;
 
     struct Stage {
@@ -103,7 +107,8 @@ struct DeltaRecur : Shape {
 #pragma unroll 2
                 for (int token = 0; token < count; ++token) {
                     const float2 two = columns.advance(stage.queries[token], stage.keys[token], stage.updates[token][own_pair]);
-                    if (Columns::leads()) reinterpret_cast<float2*>(a.result_of(i * kTokens + token, head))[first_pair + own_pair] = two;
+                    float2* const result = reinterpret_cast<float2*>(a.result_of(i * kTokens + token, head));
+                    if (Columns::leads()) result[first_pair + own_pair] = two;
                 }
             });
         columns.store();
@@ -121,7 +126,9 @@ struct DeltaFinish : Shape {
         const int index = blockIdx.x, token = a.first_token + index, head = blockIdx.y * kRows + warp_index();
         if (head < a.net.value_heads) a.net.finish(token, head, a.result_of(index, head));
         if (index + kTaps <= a.tokens) return;
-        NO_UNROLL for (int slot = head; slot < a.net.slots(); slot += gridDim.y * kRows) a.net.remember(token, a.place_of(index), slot);
+        NO_UNROLL for (int slot = head; slot < a.net.slots(); slot += gridDim.y * kRows) {
+            a.net.remember(token, a.place_of(index), slot);
+        }
     }
 };
 

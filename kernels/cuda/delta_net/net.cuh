@@ -35,7 +35,9 @@ struct Net {
     INLINE int value_slot(int head) const { return 2 * key_heads + head; }
 
     INLINE const float* row(int token) const { return projections + static_cast<int64_t>(token) * token_stride; }
-    INLINE float4 projected(int token, int slot) const { return reinterpret_cast<const float4*>(row(token))[32 * slot + lane_index()]; }
+    INLINE float4 projected(int token, int slot) const {
+        return reinterpret_cast<const float4*>(row(token))[32 * slot + lane_index()];
+    }
     INLINE float4* remembered(int sequence, int position, int slot) const {
         return history + ((sequence * kTaps + (position & kTaps - 1)) * slots() + slot) * 32;
     }
@@ -93,7 +95,9 @@ struct Columns {
     INLINE Columns(const Net& net, Place place, int head, int pair) {
         const int64_t column = static_cast<int64_t>(place.sequence * net.value_heads + head) * kHeadSize + 2 * pair;
         home = net.states + column * (kHeadSize / 4) + threadIdx.x % kLanes;
-        UNROLL for (int i = 0; i < 2 * kFours; ++i) values[i / kFours][i % kFours] = place.position ? home[kLanes * i] : float4{};
+        UNROLL for (int i = 0; i < 2 * kFours; ++i) {
+            values[i / kFours][i % kFours] = place.position ? home[kLanes * i] : float4{};
+        }
     }
 
     INLINE void store() const {
@@ -105,7 +109,8 @@ struct Columns {
     // Takes in a token, and gives its result in both columns.
     INLINE float2 advance(const float4* query, const float4* key, Update update) {
         const float2 recalled = times(key);
-        const float changes[2] = {update.value.x - update.forgetting * recalled.x, update.value.y - update.forgetting * recalled.y};
+        const float changes[2] = {update.value.x - update.forgetting * recalled.x,
+                                  update.value.y - update.forgetting * recalled.y};
         UNROLL for (int i = 0; i < kFours; ++i) UNROLL for (int column = 0; column < 2; ++column) {
             values[column][i] = blend(values[column][i], update.decay, key[kLanes * i + threadIdx.x % kLanes], changes[column]);
         }
