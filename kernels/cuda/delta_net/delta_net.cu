@@ -11,7 +11,7 @@ struct DeltaStep : Shape {
     };
 
     static INLINE void run(const Arguments& a) {
-        __shared__ float4 mixed[4][32], result[32];  // The query, the key and the updates.
+        __shared__ float4 mixed[4 * 32], result[32];  // The query, the key and the updates.
         const Net& net = a.net;
         const int head = blockIdx.x, token = a.first_token + blockIdx.y, pair = threadIdx.x / Columns::kLanes;
         const int warp = warp_index();
@@ -28,13 +28,14 @@ struct DeltaStep : Shape {
         take_turn();
 
         if (warp < 3) {
-            net.mix(token, place, 0, slot, mixed[warp]);
+            net.mix(token, place, 0, slot, mixed + 32 * warp);
             // The heads that share a key write the same values, to a tap that none of them reads.
             net.remember(token, place, slot);
         }
         __syncthreads();
-        const float2 two = columns.advance(mixed[0], mixed[1], reinterpret_cast<const Update*>(mixed)[64 + pair]);
-        if (Columns::leads()) reinterpret_cast<float2*>(result)[pair] = two;
+        const Update update = reinterpret_cast<const Update*>(mixed + 64)[pair];
+        const float2 two = Columns::add_up(columns.advance(mixed, mixed + 32, update));
+        if (Columns::lane() == 0) reinterpret_cast<float2*>(result)[pair] = two;
         columns.store();
         __syncthreads();
         if (warp == 0) net.finish(token, head, result);
@@ -104,11 +105,16 @@ struct DeltaRecur : Shape {
                 go_on();
                 const Stage& stage = stages[i & 1];
                 const int count = min(kTokens, a.tokens - i * kTokens);
-#pragma unroll 2
-                for (int token = 0; token < count; ++token) {
-                    const float2 two = columns.advance(stage.queries[token], stage.keys[token], stage.updates[token][own_pair]);
-                    float2* const result = reinterpret_cast<float2*>(a.result_of(i * kTokens + token, head));
-                    if (Columns::leads()) result[first_pair + own_pair] = two;
+                // Without branches, one token's result is computed while the next waits for its sums.
+                NO_UNROLL for (int first = 0; first < count; first += Columns::kLanes) {
+                    float2 terms[Columns::kLanes];
+                    UNROLL for (int j = 0; j < Columns::kLanes; ++j) {
+                        const Update idle = {{}, 1.0f, 0.0f}, update = stage.updates[first + j][own_pair];
+                        terms[j] = columns.advance(stage.queries[first + j], stage.keys[first + j], first + j < count ? update : idle);
+                    }
+                    const int own = first + Columns::lane();
+                    const float2 two = Columns::add_up_each(terms);
+                    if (own < count) reinterpret_cast<float2*>(a.result_of(i * kTokens + own, head))[first_pair + own_pair] = two;
                 }
             });
         columns.store();

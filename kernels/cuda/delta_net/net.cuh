@@ -104,15 +104,19 @@ struct Columns {
         UNROLL for (int i = 0; i < 2 * kFours; ++i) home[kLanes * i] = values[i / kFours][i % kFours];
     }
 
-    static INLINE bool leads() { return threadIdx.x % kLanes == 0; }
+    static INLINE int lane() { return threadIdx.x % kLanes; }
 
-    // Takes in a token, and gives its result in both columns.
+    // Takes in a token, and gives this lane's terms of its result in both columns.
     INLINE float2 advance(const float4* query, const float4* key, Update update) {
-        const float2 recalled = times(key);
+        const float2 recalled = add_up(times(key));
         const float changes[2] = {update.value.x - update.forgetting * recalled.x,
                                   update.value.y - update.forgetting * recalled.y};
         UNROLL for (int i = 0; i < kFours; ++i) UNROLL for (int column = 0; column < 2; ++column) {
-            values[column][i] = blend(values[column][i], update.decay, key[kLanes * i + threadIdx.x % kLanes], changes[column]);
+            // The decay needs no sum, so it is done while the lanes add up.
+            const float4 kept = values[column][i] * update.decay, k = key[kLanes * i + lane()];
+            const float change = changes[column];
+            values[column][i] = {fmaf(k.x, change, kept.x), fmaf(k.y, change, kept.y), fmaf(k.z, change, kept.z),
+                                 fmaf(k.w, change, kept.w)};
         }
         return times(query);
     }
@@ -120,10 +124,20 @@ struct Columns {
     INLINE float2 times(const float4* vector) const {
         float sums[2][2] = {};  // Two chains for each column, so that neither waits for its last step.
         UNROLL for (int i = 0; i < kFours; ++i) UNROLL for (int column = 0; column < 2; ++column) {
-            const float4 a = vector[kLanes * i + threadIdx.x % kLanes], b = values[column][i];
+            const float4 a = vector[kLanes * i + lane()], b = values[column][i];
             float& sum = sums[column][i % 2];
             sum = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
         }
-        return {sum_lanes<kLanes>(sums[0][0] + sums[0][1]), sum_lanes<kLanes>(sums[1][0] + sums[1][1])};
+        return {sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]};
+    }
+
+    static INLINE float2 add_up(float2 terms) { return {sum_lanes<kLanes>(terms.x), sum_lanes<kLanes>(terms.y)}; }
+
+    // For as many tokens as lanes, with far fewer shuffles: each lane gets the sums of one.
+    static INLINE float2 add_up_each(float2 (&terms)[kLanes]) {
+        UNROLL for (int gap = kLanes / 2; gap > 0; gap /= 2) UNROLL for (int i = 0; i < gap; ++i) {
+            terms[i] = {trade(terms[i].x, terms[i + gap].x, gap), trade(terms[i].y, terms[i + gap].y, gap)};
+        }
+        return terms[0];
     }
 };

@@ -27,6 +27,12 @@ INLINE float max_lanes(float value) {
     return value;
 }
 
+// Of two sums that this lane and the one `gap` away both have terms of, each finishes one: the later lane the second.
+INLINE float trade(float first, float second, int gap) {
+    const bool later = threadIdx.x & gap;
+    return (later ? second : first) + __shfl_xor_sync(kAllLanes, later ? first : second, gap);
+}
+
 // A barrier for the `Warps` warps that give the same small number.
 template <int Warps>
 INLINE void meet(int number) {

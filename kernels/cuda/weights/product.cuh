@@ -87,12 +87,6 @@ struct Product {
         }
     }
 
-    // Keeps one of two sums, and trades the other with the lane `gap` away.
-    static INLINE float trade(float first, float second, int gap) {
-        const bool later = lane_in_quad() & gap;
-        return (later ? second : first) + __shfl_xor_sync(kAllLanes, later ? first : second, gap);
-    }
-
     INLINE void finish() {
         UNROLL for (int tile = 0; tile < RowTiles; ++tile) UNROLL for (int n = 0; n < Tokens / 8; ++n) {
             UNROLL for (int i = 0; i < 4; ++i) {
