@@ -30,10 +30,9 @@ pub struct Scratch {
     pub layer_inputs: [Address; 2],
     pub queries: Address,
     pub attended: Address,
-    /// For decode attention that is split over at most `split_blocks` blocks.
+    /// For decode attention that is split, with at most one block for each SM.
     pub partials: Address,
     pub arrivals: Address,
-    pub split_blocks: usize,
     pub grid_barrier: Address,
     pub inner: Address,
     pub shared_inner: Address,
@@ -115,7 +114,7 @@ impl Scratch {
         let most = |need: fn(&Needs) -> usize| needs.iter().map(need).max().unwrap_or(0);
         let (tokens, stride) = (capacity.tokens, model.output.stride());
         let picks = tokens * most(|needs| needs.picks);
-        let split_blocks = 2 * device.multiprocessors;
+        let split_blocks = device.multiprocessors;
         let partial = most(|needs| needs.head_size) + 4;
         let spare = [most(|needs| needs.spare[0]), most(|needs| needs.spare[1])];
         let layer_input = model.layer_inputs.as_ref().map_or(0, |inputs| inputs.table.rows.stride());
@@ -143,7 +142,6 @@ impl Scratch {
             block_rows: arena.reserve("block_rows", 4 * (picks + most(|needs| needs.experts) * MAX_BLOCK_TOKENS)),
             capacity,
             sums_room,
-            split_blocks,
         }
     }
 }

@@ -1,57 +1,65 @@
 // Attention for one new token of each of some sequences. Grid: splits × key heads' runs of queries × tokens.
 //
-// A block's crews share out its pages, and merge their results. A long sequence is split over several blocks, and the
-// last of those to finish merges theirs. How many take part is decided here, so that a graph serves every position.
+// A block's crews share out its pages, and merge their results. A long sequence is split over several blocks, which
+// wait for each other and then merge a share each, so they must all fit the card at once. How many take part is decided
+// here, so that a graph serves every position.
 #include "attention/layer.cuh"
 #include "attention/running.cuh"
+#include "primitives/grid.cuh"
 #include "primitives/overlap.cuh"
 
 template <int Size>
 struct AttendStep : Shape {
-    using Warps = Crew<Size < 512 ? 1 : 4>;
+    using Warps = Crew<Size <= 128 ? 1 : Size == 256 ? 2 : 4>;
     using Running = RunningAttention<Size, 1, Warps>;
-    static constexpr int kThreads = Size == 256 ? 128 : 256, kBlocksPerSm = 2, kWarps = kThreads / 32;
-    static constexpr int kCrews = kWarps / Warps::kWarps, kRows = Running::kQueries;
-    static constexpr int kValues = Size == kLatent ? kLatentValues : Size;
+    static constexpr int kBlocksPerSm = 2, kCrews = Warps::kCrews, kRows = Running::kQueries;
+    static constexpr int kValues = Size == kLatent ? kLatentValues : Size, kFours = kValues / 4;
+    // Merging blocks takes about as long as two pages do. Each crew asks this many pages ahead.
+    static constexpr int kUnsplitPages = 2 * kCrews, kAhead = 1;
 
     // What some of the keys give for one query.
     struct Partial {
-        float4 sums[kValues / 4];
+        float4 sums[kFours];
         float highest, total, padding[2];
+    };
+
+    // Four values of that.
+    struct Four {
+        float4 sums = {};
+        float highest = kNoScore, total = 0.0f;
+
+        INLINE void merge(float4 other_sums, float other_highest, float other_total) {
+            const float top = fmaxf(highest, other_highest);
+            const float keep = power_of_two(highest - top), scale = power_of_two(other_highest - top);
+            *this = {blend(sums, keep, other_sums, scale), top, total * keep + other_total * scale};
+        }
+
+        INLINE void merge(const Partial& partial, int four) { merge(partial.sums[four], partial.highest, partial.total); }
+
+        INLINE void merge_lane(int gap) {
+            const auto other = [&](float value) { return __shfl_xor_sync(kAllLanes, value, gap); };
+            merge({other(sums.x), other(sums.y), other(sums.z), other(sums.w)}, other(highest), other(total));
+        }
+
+        INLINE void put(const Layer& layer, int token, int head, int four) const {
+            const Result result = layer.result_of(token, head, highest, total);
+            result.put(4 * four, sums.x, sums.y), result.put(4 * four + 2, sums.z, sums.w);
+        }
     };
 
     struct Arguments {
         Layer layer;
         Partial* partials;
-        uint32_t* arrivals;  // Zero between launches.
+        uint32_t* arrivals;
         int first_token;
         int appends;  // Whether the token is yet to be cached, which needs one run of queries for each key head.
-        int unsplit_pages, split_pages;
     };
-
-    // Merges four values of one query, whose partials lie `kRows` apart, and calls `put(sums, highest, total)`.
-    template <class Put>
-    static INLINE void merge(const Partial* partials, int count, int four, Put put) {
-        float4 sums = {};
-        float highest = kNoScore, total = 0.0f;
-#pragma unroll 8
-        for (int i = 0; i < count; ++i) {
-            const Partial& partial = partials[i * kRows];
-            const float top = fmaxf(highest, partial.highest);
-            const float keep = power_of_two(highest - top), scale = power_of_two(partial.highest - top);
-            sums = blend(sums, keep, partial.sums[four], scale);
-            total = total * keep + partial.total * scale;
-            highest = top;
-        }
-        put(sums, highest, total);
-    }
 
     static INLINE void run(const Arguments& a) {
         __shared__ uint32_t queries[kRows][Size / 2 + 4];
         __shared__ Partial by_crew[kCrews][kRows];
-        __shared__ bool merges;
         const Layer& layer = a.layer;
-        const int token = a.first_token + blockIdx.z, warp = warp_index(), crew = Warps::index();
+        const int token = a.first_token + blockIdx.z, crew = Warps::index();
         const bool leads_crew = Warps::member() == 0;
         const int group = layer.heads / layer.kv_heads, runs = divide_up(group, kRows), kv_head = blockIdx.y / runs;
         const int first_head = kv_head * group + blockIdx.y % runs * kRows;
@@ -60,19 +68,18 @@ struct AttendStep : Shape {
         const Place place = layer.places[token];
         const int skipped = layer.first_seen_by(place.position) / kPagePositions, newest = place.position / kPagePositions;
         const int page_count = newest + 1 - skipped;
-        const int splits = page_count <= a.unsplit_pages ? 1 : min(gridDim.x, divide_up(page_count, a.split_pages));
+        const int splits = page_count <= kUnsplitPages ? 1 : min(gridDim.x, divide_up(page_count, kCrews));
         if (blockIdx.x >= splits) return;
         const int first = skipped + page_count * blockIdx.x / splits, end = skipped + page_count * (blockIdx.x + 1) / splits;
         const Ring<Size> pages = layer.pages_from<Size>(first, place.sequence, kv_head);
         const auto ask_for = [&](int page) {
             if (page < end && leads_crew) prefetch(pages + page, sizeof(Page<Size>));
         };
-        constexpr int kAhead = 3;
-        UNROLL for (int i = 0; i < kAhead; ++i) ask_for(first + crew + i * kCrews);
+        UNROLL for (int i = 0; i <= kAhead; ++i) ask_for(first + crew + i * kCrews);
         take_turn();
 
         const int jobs = head_count + (a.appends && end > newest ? 2 : 0);
-        NO_UNROLL for (int job = warp; job < jobs; job += kWarps) {
+        NO_UNROLL for (int job = warp_index(); job < jobs; job += kThreads / 32) {
             if (job < head_count) layer.prepare_query<Size>(token, place.position, first_head + job, queries[job]);
             else if (job == head_count) layer.append_key<Size>(token, place.position, kv_head, pages + newest);
             else layer.append_value<Size>(token, place.position, kv_head, pages + newest);
@@ -83,7 +90,7 @@ struct AttendStep : Shape {
         const int query = Running::query_of(0);
         running.start(0, queries[min(query, head_count - 1)]);
         NO_UNROLL for (int page = first + crew; page < end; page += kCrews) {
-            ask_for(page + kAhead * kCrews);
+            ask_for(page + (kAhead + 1) * kCrews);
             running.template add<1>(pages + page, page * kPagePositions, {place.position}, layer.window);
         }
         running.finish();
@@ -96,32 +103,46 @@ struct AttendStep : Shape {
 
         const int slot = blockIdx.z * gridDim.y + blockIdx.y;
         Partial* const by_split = a.partials + slot * gridDim.x * kRows;
-        const auto for_each_four = [&](auto work) {
-            NO_UNROLL for (int i = threadIdx.x; i < head_count * (kValues / 4); i += kThreads) {
-                work(i / (kValues / 4), i % (kValues / 4));
-            }
-        };
-        const auto put_output = [&](int head, int four, float4 sums, float highest, float total) {
-            const Result result = layer.result_of(token, first_head + head, highest, total);
-            result.put(4 * four, sums.x, sums.y), result.put(4 * four + 2, sums.z, sums.w);
-        };
-        for_each_four([&](int head, int four) {
-            merge(&by_crew[0][head], kCrews, four, [&](float4 sums, float highest, float total) {
-                if (splits == 1) return put_output(head, four, sums, highest, total);
+        NO_UNROLL for (uint32_t i = threadIdx.x; i < head_count * kFours; i += kThreads) {
+            const int head = i / kFours, four = i % kFours;
+            Four merged;
+            UNROLL for (const auto& partials : by_crew) merged.merge(partials[head], four);
+            if (splits == 1) {
+                merged.put(layer, token, first_head + head, four);
+            } else {
                 Partial& out = by_split[blockIdx.x * kRows + head];
-                out.sums[four] = sums;
-                if (four == 0) out.highest = highest, out.total = total;
-            });
-        });
+                out.sums[four] = merged.sums;
+                if (four == 0) out.highest = merged.highest, out.total = merged.total;
+            }
+        }
         if (splits == 1) return;
 
         __syncthreads();
-        if (threadIdx.x == 0) merges = arrives_last(a.arrivals + slot, splits);
-        __syncthreads();
-        if (!merges) return;
-        for_each_four([&](int head, int four) {
-            merge(by_split + head, splits, four, [&](auto... merged) { put_output(head, four, merged...); });
-        });
+        const GridBarrier barrier = {a.arrivals + slot};
+        barrier.wait<Team<kThreads>>(barrier.arrive(splits));
+        merge_splits(layer, by_split, splits, token, first_head, head_count * kFours);
+    }
+
+    // This block's share of `count` fours. Several lanes take each, so that all their loads are in flight together.
+    static INLINE void merge_splits(const Layer& layer, const Partial* by_split, int splits, int token, int first_head, int count) {
+        constexpr int kAtOnce = 4;
+        const int wanted = min(min(2 * splits - 1, 32), max(1, kThreads / divide_up(count, splits)));
+        const int shift = 31 - __clz(wanted), lanes = 1 << shift, lane = threadIdx.x & lanes - 1;
+        const uint32_t end = count * (blockIdx.x + 1) / splits;
+        NO_UNROLL for (uint32_t first = count * blockIdx.x / splits; first < end; first += kThreads >> shift) {
+            const uint32_t own = first + (threadIdx.x >> shift), head = own / kFours, four = own % kFours;
+            Four merged;
+            NO_UNROLL for (int start = lane; own < end && start < splits; start += kAtOnce * lanes) {
+                Four loaded[kAtOnce];
+                UNROLL for (int i = 0; i < kAtOnce; ++i) {
+                    const Partial& partial = by_split[(start + i * lanes) * kRows + head];
+                    if (start + i * lanes < splits) loaded[i] = {partial.sums[four], partial.highest, partial.total};
+                }
+                UNROLL for (const Four& other : loaded) merged.merge(other.sums, other.highest, other.total);
+            }
+            NO_UNROLL for (int gap = 1; gap < lanes; gap *= 2) merged.merge_lane(gap);
+            if (own < end && lane == 0) merged.put(layer, token, first_head + head, four);
+        }
     }
 };
 

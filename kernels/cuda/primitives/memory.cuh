@@ -16,19 +16,6 @@ INLINE void prefetch(const void* from, int bytes) {
 #endif
 }
 
-// Counts one of `count` arrivals at a counter that is zero before and after. The last sees what all wrote before.
-INLINE bool arrives_last(uint32_t* counter, uint32_t count) {
-#if __CUDA_ARCH__ >= 700
-    uint32_t earlier;
-    asm volatile("atom.inc.acq_rel.gpu.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(count - 1) : "memory");
-#else
-    __threadfence();
-    const uint32_t earlier = atomicInc(counter, count - 1);
-    __threadfence();
-#endif
-    return earlier == count - 1;
-}
-
 // Calls `use(i, go_on)` for each of `count` stages, once this thread has copied its share of that stage: it moves `Chunks`
 // times 16 bytes from `from(i, chunk)` to `to(i, chunk)`, and starts whatever else `also(i)` fetches. Copies run
 // `Ahead` stages in front. `use` begins with a barrier, and later calls `go_on()` to start the next of them.

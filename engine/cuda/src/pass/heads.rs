@@ -102,13 +102,11 @@ struct StepArguments {
     arrivals: Address,
     first_token: u32,
     appends: u32,
-    unsplit_pages: u32,
-    split_pages: u32,
 }
 
 impl Pass<'_> {
     pub(super) fn attend(&self, mixing: &Mixing) -> Result<()> {
-        let Scratch { queries, partials, arrivals, split_blocks, .. } = *self.scratch;
+        let Scratch { queries, partials, arrivals, .. } = *self.scratch;
         let (layer, Cache { kv_heads, padded_size, .. }) = (self.layer(mixing), mixing.cache);
         let kernel = |name: &str| self.kernels.get(&format!("{name}_{padded_size}"));
         let (prepare, prompt, decode) = (kernel("prepare_heads")?, kernel("attend_prompt")?, kernel("attend_step")?);
@@ -130,16 +128,9 @@ impl Pass<'_> {
                     prompt.launch(self.stream()?, [blocks, 1, 1], &arguments)?;
                 }
                 Run::Steps(count) => {
-                    let splits = (split_blocks / crate::knob("HALF", 2) / (step_blocks * count)).max(1);
-                    let arguments = StepArguments {
-                        layer,
-                        partials,
-                        arrivals,
-                        first_token,
-                        appends: appends.into(),
-                        unsplit_pages: crate::knob("UNSPLIT", 16) as u32,
-                        split_pages: crate::knob("SPLIT", 8) as u32,
-                    };
+                    // Splits wait for each other, so there is at most one for each SM.
+                    let splits = (self.device.multiprocessors / (step_blocks * count)).max(1);
+                    let arguments = StepArguments { layer, partials, arrivals, first_token, appends: appends.into() };
                     decode.launch(self.stream()?, [splits, step_blocks, count], &arguments)?;
                 }
             }
