@@ -75,6 +75,7 @@ fn block_cases() -> Vec<(&'static str, Case)> {
     vec![
         ("window-ring", Case::feeding(Recipe { width: 16, inner: 8, ..windowed(40) }, &[2048, 140, 1, 1])),
         ("window-splits", Case::feeding(sinks, &[330, 1, 1])),
+        ("wide-sequences", with_prompts(Recipe { layers: 2, ..slim(Family::Qwen35) }, &[3, 1, 18])),
         ("latent-groups", with_prompts(latent(9), &[9, 1])),
         ("latent-depth", Case::feeding(latent(1), &[270, 1, 1])),
         ("delta-net-spans", spans(delta_net)),

@@ -106,8 +106,8 @@ impl Pass<'_> {
             self.launch_chain()?;
         }
         let chain = &mut self.cuda.chains.borrow_mut().pending;
-        // The experts' second matrices can use the choice that their first made.
-        if phase.sums_experts() && chain.phases.iter().any(|(_, earlier)| earlier.chooses == 1) {
+        // The experts' later matrices, and later segments, can use the choice that their first made.
+        if (phase.sums_experts() || phase.waits == 0) && chain.phases.iter().any(|(_, earlier)| earlier.chooses == 1) {
             phase.chooses = 0;
         }
         chain.phases.push((format, phase));
