@@ -110,6 +110,8 @@ impl Pass<'_> {
         if (phase.sums_experts() || phase.waits == 0) && chain.phases.iter().any(|(_, earlier)| earlier.chooses == 1) {
             phase.chooses = 0;
         }
+        // The chain before may have made this one's input, so a sibling that starts a chain has to wait.
+        phase.waits |= u32::from(chain.phases.is_empty());
         chain.phases.push((format, phase));
         chain.work_bytes = chain.work_bytes.max(work_bytes);
         Ok(())
