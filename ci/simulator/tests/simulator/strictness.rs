@@ -149,6 +149,8 @@ fn asynchronous_copies_land_only_when_awaited() {
     let expect = "@first mbarrier.arrive.expect_tx.shared.b64 _, [bar], 1024;";
     let wait = "WAIT: mbarrier.try_wait.parity.shared.b64 p, [bar], 0; @!p bra WAIT;";
     needs(1, 64, FaultKind::Race, &format!("{start} {expect} {copy} ~{wait}~ ld.shared.u32 x, [st];"));
+    let (read, write) = ("@first ld.global.u32 x, [g+1024];", "setp.eq.u32 p, t, 63; @p st.global.u32 [g+1024], t;");
+    needs(1, 64, FaultKind::Race, &format!("{start} {expect} {read} {copy} ~{wait}~ {write}"));
     needs(1, 64, FaultKind::Deadlock, &format!("{start} {expect} ~{copy}~ {wait}"));
 }
 

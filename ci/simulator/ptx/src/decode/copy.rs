@@ -85,7 +85,11 @@ impl Decoder<'_> {
             let sizes = context.registers.row(size.low);
             for lane in lanes(context.registers.mask) {
                 let copies = context.copy_span(lane, targets[lane], sources[lane], sizes[lane].into())?;
-                context.mbarrier(barriers[lane])?.copies.extend(copies);
+                // A copy lands after what led to it, such as the load of its address.
+                context.warp.synchronise();
+                let (clock, barrier) = (context.warp.clock.clone(), context.mbarrier(barriers[lane])?);
+                barrier.gathering.join(&clock);
+                barrier.copies.extend(copies);
             }
             Ok(())
         });
