@@ -81,7 +81,10 @@ fn block_cases() -> Vec<(&'static str, Case)> {
         ("delta-net-spans", spans(delta_net)),
         ("shared-caches", spans(gemma.clone())),
         ("tail-of-one", Case { outputs: 1, ..Case::feeding(gemma.clone(), &[9, 1]) }),
-        ("tail-of-three", Case { outputs: 3, ..Case::feeding(gemma.clone(), &[9, 1]) }),
+        (
+            "tail-of-three",
+            Case { outputs: 3, ..Case::feeding(Recipe { format: Format::Q8_0, ..gemma.clone() }, &[19, 1]) },
+        ),
         ("experts-beside-dense", Case::new(Recipe { layers: 2, experts: 4, ..gemma })),
         ("shared-unlike-gates", Case::new(unlike_gates)),
         ("wide-post-norms", Case::feeding(Recipe { width: 6200, inner: 8, ..windowed(5) }, &[2, 1])),
