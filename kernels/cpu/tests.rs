@@ -65,6 +65,25 @@ fn products_are_exact_for_every_format_and_count_of_inputs() {
 }
 
 #[test]
+fn spans_with_outliers_are_exact_to_sixteen_bits() {
+    let mut rng = Rng::with_seed(3);
+    for &format in Format::ALL {
+        let rows = row(format, |block| rng.fill(block));
+        // Each input has its outliers in another place, or none.
+        let mut value = |input: usize, at: usize| match (at / 128 == input % 5, at % 32) {
+            (false, 0) => 127.0,
+            (false, _) => f32::from(rng.i8(-127..)),
+            (true, 0) => 127.0 * 256.0,
+            (true, 1) => 127.0,
+            (true, _) => f32::from(rng.i8(-3..=3)) * 256.0 + f32::from(rng.i8(-127..)),
+        };
+        for count in [1, 2, 4 * TILE] {
+            check(format, &rows, &Vec::from_iter((0..count).map(|input| std::array::from_fn(|at| value(input, at)))));
+        }
+    }
+}
+
+#[test]
 fn the_largest_products_do_not_overflow_and_nan_gets_through() {
     let mut rng = Rng::with_seed(2);
     let mut spoilt = [1.0; COLUMNS];

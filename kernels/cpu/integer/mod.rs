@@ -1,7 +1,4 @@
 //! Products of quantised weights and inputs rounded to 8 bits.
-//!
-//! An input is encoded in *spans* that share a scale. A span holds that scale and then, for each group of weights, a
-//! word that corrects for the format's zero or minimum, and the group's rounded values.
 
 /// A loop of up to four rounds, written out, so that the shifts of a format's decoder become constants.
 macro_rules! unrolled {
@@ -13,12 +10,13 @@ macro_rules! unrolled {
     };
 }
 
+mod input;
 mod source;
 mod tile;
 
 use std::marker::PhantomData;
 
-use bytemuck::{Zeroable, cast_slice_mut, must_cast as cast};
+use bytemuck::Zeroable;
 
 use super::Product;
 use super::block::{Bytes, Quantised, interleave};
@@ -49,29 +47,6 @@ trait Sizes: Quantised {
 
 impl<F: Quantised> Sizes for F {}
 
-#[inline(never)]
-fn encode<F: Quantised>(input: &[Floats], encoded: &mut [u32]) {
-    for (values, span) in input.chunks_exact(F::SPAN / LANES).zip(encoded.chunks_exact_mut(F::SPAN_WORDS)) {
-        let magnitudes = values.iter().map(|&values| cast(cast::<_, Words>(values) & 0x7fff_ffff));
-        // Zero, unless some value is not finite: then it spoils the scale, and so reaches the output.
-        let poison = values.iter().fold(Floats::zeroed(), |sum, &values| values.mul_add(Floats::zeroed(), sum)).sum();
-        let largest = magnitudes.fold(Floats::zeroed(), Floats::max).greatest();
-        span[0] = (largest / 127.0 + poison).to_bits();
-
-        let factor = Floats::splat((127.0 / largest).min(f32::MAX));
-        let mut rounded = [[0; LANES]; LONGEST_SPAN / LANES];
-        rounded.iter_mut().zip(values).for_each(|(rounded, &values)| *rounded = (values * factor).round_to_bytes());
-        let groups = rounded.as_flattened().chunks_exact(F::GROUP);
-        for (rounded, group) in groups.zip(span[1..].chunks_exact_mut(1 + F::QUADS)) {
-            // Unsigned bytes add up in one instruction.
-            let biased: u32 = rounded.iter().map(|&value| u32::from(value as u8 ^ 0x80)).sum();
-            let negated = 128 * F::GROUP as i32 - biased as i32;
-            group[0] = F::ZERO.map_or((negated as f32).to_bits(), |zero| (negated * i32::from(zero)) as u32);
-            cast_slice_mut(&mut group[1..]).copy_from_slice(rounded);
-        }
-    }
-}
-
 pub struct IntegerProduct<F, D>(PhantomData<fn(F, D)>);
 
 impl<F, D> IntegerProduct<F, D> {
@@ -87,11 +62,11 @@ impl<F: Quantised, D: Dot> Product for IntegerProduct<F, D> {
     }
 
     fn encoded_words(&self, columns: usize) -> usize {
-        columns / F::SPAN * F::SPAN_WORDS
+        input::words::<F>(columns)
     }
 
     fn encode(&self, input: &[Floats], encoded: &mut [u32]) {
-        encode::<F>(input, encoded);
+        input::encode::<F>(input, encoded);
     }
 
     fn uses_panel(&self, inputs: usize) -> bool {
@@ -100,6 +75,7 @@ impl<F: Quantised, D: Dot> Product for IntegerProduct<F, D> {
 
     fn multiply(&self, strip: &[Bytes], inputs: &[u32], panel: &mut Vec<Words>, outputs: &mut [Floats]) {
         let (packed, count) = (Packed::<F>::new(strip), outputs.len());
+        outputs.fill(Floats::zeroed());
         let tiles = inputs.chunks(inputs.len() / count * TILE).zip(outputs.chunks_mut(TILE));
         if self.uses_panel(count) {
             let mut panel = Panel::decode(&packed, tiles.len(), panel);

@@ -1,30 +1,41 @@
 //! The inner loops: a strip times as many inputs as the registers can hold sums for.
 
 use std::array::from_fn;
+use std::ops::Range;
 
 use bytemuck::{Zeroable, must_cast as cast};
 
-use super::Sizes;
 use super::source::{Group, Source};
+use super::{Sizes, input};
 use crate::kernels::block::Quantised;
 use crate::kernels::vector::{Dot, Floats, TILE, Words};
 
-/// Multiplies a strip by up to `TILE` inputs.
+/// Adds to `outputs` a strip times up to `TILE` inputs.
 pub fn tile<F: Quantised, D: Dot>(source: impl Source, inputs: &[u32], outputs: &mut [Floats]) {
-    match outputs.len() {
-        1 => tile_of::<F, D, 1>(source, inputs, outputs),
-        2 | 3 => tile_of::<F, D, 3>(source, inputs, outputs),
-        _ => tile_of::<F, D, TILE>(source, inputs, outputs),
-    }
+    let stride = inputs.len() / outputs.len();
+    let spans = input::spans::<F>(stride);
+    let mut add = |inputs, spans| match outputs.len() {
+        1 => tile_of::<F, D, 1>(source, inputs, stride, spans, outputs),
+        2 | 3 => tile_of::<F, D, 3>(source, inputs, stride, spans, outputs),
+        _ => tile_of::<F, D, TILE>(source, inputs, stride, spans, outputs),
+    };
+    add(inputs, 0..spans);
+    input::for_each_refined(inputs, stride, spans, |span| add(&inputs[spans * F::SPAN_WORDS..], span..span + 1));
 }
 
 /// Where there are fewer than `N` inputs, the last is repeated.
 #[inline(never)]
-fn tile_of<F: Quantised, D: Dot, const N: usize>(source: impl Source, inputs: &[u32], outputs: &mut [Floats]) {
-    let stride = inputs.len() / outputs.len();
-    let inputs: [&[u32]; N] = from_fn(|index| &inputs[index.min(outputs.len() - 1) * stride..][..stride]);
+fn tile_of<F: Quantised, D: Dot, const N: usize>(
+    source: impl Source,
+    inputs: &[u32],
+    stride: usize,
+    spans: Range<usize>,
+    outputs: &mut [Floats],
+) {
+    let length = spans.end * F::SPAN_WORDS;
+    let inputs: [&[u32]; N] = from_fn(|index| &inputs[index.min(outputs.len() - 1) * stride..][..length]);
     let mut totals = [Floats::zeroed(); N];
-    for span in 0..stride / F::SPAN_WORDS {
+    for span in spans {
         let spans: [&[u32]; N] = from_fn(|index| &inputs[index][span * F::SPAN_WORDS..][..F::SPAN_WORDS]);
         let mut products = [Floats::zeroed(); N];
         for group in 0..F::SPAN / F::GROUP {
@@ -36,7 +47,7 @@ fn tile_of<F: Quantised, D: Dot, const N: usize>(source: impl Source, inputs: &[
             totals[index] = products[index].mul_add(cast(Words::splat(spans[index][0])), totals[index]);
         }
     }
-    outputs.iter_mut().zip(totals).for_each(|(output, total)| *output = total);
+    outputs.iter_mut().zip(totals).for_each(|(output, total)| *output = *output + total);
 }
 
 /// Adds to each of `products` one group's weights times that input's part, a correction and the rounded values.
