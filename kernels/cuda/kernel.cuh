@@ -46,7 +46,7 @@ struct Shape {
 
 template <class T>
 INLINE T* dynamic_shared() {
-    extern __shared__ uint4 shared_memory[];
+    extern __shared__ __align__(128) uint4 shared_memory[];
     return reinterpret_cast<T*>(shared_memory);
 }
 

@@ -161,6 +161,7 @@ impl Card {
                     0
                 }
             } // shared bytes reserved per block
+            133 => 0,  // shared through MPS
             _ => return Err(Error::INVALID_VALUE.because(format!("device attribute {attribute} is not simulated"))),
         })
     }

@@ -60,6 +60,8 @@ pub struct Device {
     pub multiprocessors: usize,
     /// Whether a launch may overlap its predecessor inside a graph, which came with CUDA 12.3.
     pub can_overlap: bool,
+    /// Whether other processes' kernels may run at the same time as ours, as under NVIDIA's Multi-Process Service.
+    pub is_shared: bool,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -79,11 +81,13 @@ impl Device {
         call!(cuDeviceGet(&mut handle, gpu.ordinal as c_int))?;
         call!(cuDeviceGetAttribute(&mut multiprocessors, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, handle))?;
         call!(cuDevicePrimaryCtxRetain(&mut context, handle))?;
+        let can_overlap = version >= 12_030;
         let device = Self {
             handle,
             context,
             multiprocessors: multiprocessors as usize,
-            can_overlap: version >= 12_030 && crate::knob("PDL", 1) == 1,
+            can_overlap,
+            is_shared: is_shared(handle),
         };
         device.make_current()?;
         Ok(device)
@@ -99,6 +103,15 @@ impl Device {
         call!(cuMemGetInfo_v2(&mut free, &mut total))?;
         Ok(free)
     }
+}
+
+/// The attribute came with CUDA 12.3, so cudarc's enum lacks it. An older driver refuses it, and counts as shared.
+fn is_shared(device: sys::CUdevice) -> bool {
+    const MPS_ENABLED: u32 = 133;
+    let get = optional_symbol::<unsafe extern "C" fn(*mut c_int, u32, sys::CUdevice) -> u32>("cuDeviceGetAttribute");
+    let mut enabled = 1;
+    // SAFETY: the pointer outlives the call.
+    get.is_none_or(|get| unsafe { get(&mut enabled, MPS_ENABLED, device) } != 0 || enabled != 0)
 }
 
 pub struct DeviceMemory(Address);

@@ -98,9 +98,10 @@ impl Kernel {
         self.start(stream, grid, bytes, false, arguments)
     }
 
-    /// For blocks that wait on each other, and so must all be on the card at once.
-    pub fn launch_together<A>(&self, stream: &Stream, blocks: usize, bytes: usize, arguments: &A) -> Result<()> {
-        self.start(stream, [blocks, 1, 1], bytes, true, arguments)
+    /// For blocks that wait on each other. Alone on the card they all get an SM in the end. On a shared one the driver
+    /// must see to it, which keeps the launch from starting early.
+    pub fn launch_on_every_sm<A>(&self, stream: &Stream, device: &Device, bytes: usize, arguments: &A) -> Result<()> {
+        self.start(stream, [device.multiprocessors, 1, 1], bytes, device.is_shared, arguments)
     }
 
     fn start<A>(&self, stream: &Stream, grid: [usize; 3], bytes: usize, together: bool, arguments: &A) -> Result<()> {

@@ -27,7 +27,7 @@ use exchange::Exchange;
 use kernels::Kernels;
 use lookup::Lookup;
 use model::Model;
-use pass::{Chains, Pass};
+use pass::{Chain, Pass};
 use scratch::Scratch;
 
 kiln_abi::export!(Engine<Cuda>);
@@ -43,7 +43,7 @@ pub struct Cuda {
     /// Decode steps, by their tokens, their outputs and their candidates.
     graphs: HashMap<[usize; 3], Graph>,
     stream: Stream,
-    chains: RefCell<Chains>,
+    chain: RefCell<Chain>,
     kernels: Kernels,
     model: Model,
     scratch: Scratch,
@@ -53,10 +53,6 @@ pub struct Cuda {
     _memory: DeviceMemory,
     /// Last, since all the above live in its context.
     device: Device,
-}
-
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("K_{name}")).map_or(default, |value| value.parse().unwrap())
 }
 
 impl Executor for Cuda {
@@ -83,8 +79,8 @@ impl Executor for Cuda {
         let exchange = Exchange::new(&model, capacity, &kernels)?;
         let lookup =
             model.layer_inputs.as_ref().map(|inputs| Lookup::new(gguf, &inputs.table, capacity.tokens)).transpose()?;
-        let (graphs, chains, logits) = Default::default();
-        Ok(Self { graphs, stream, chains, kernels, model, scratch, exchange, lookup, logits, _memory: memory, device })
+        let (graphs, chain, logits) = Default::default();
+        Ok(Self { graphs, stream, chain, kernels, model, scratch, exchange, lookup, logits, _memory: memory, device })
     }
 
     fn capacity(&self) -> Capacity {
@@ -97,7 +93,7 @@ impl Executor for Cuda {
         if let Some((lookup, inputs)) = self.lookup.as_mut().zip(self.model.layer_inputs.as_ref()) {
             lookup.bring(&inputs.table, chunk, &self.kernels, &self.stream)?;
         }
-        self.chains.take();
+        self.chain.take();
         // A decode step's launches depend on nothing but these counts: positions are read on the card.
         if chunk.spans.len() == chunk.tokens.len() {
             let key = [chunk.tokens.len(), chunk.outputs.len(), rows.top()];
@@ -105,7 +101,8 @@ impl Executor for Cuda {
                 if self.graphs.len() == MAX_GRAPHS {
                     self.graphs.clear();
                 }
-                self.graphs.insert(key, self.record(chunk, rows.top())?);
+                self.graphs
+                    .insert(key, self.stream.capture(|| Pass::new(self, chunk)?.launch(rows.top()))?.instantiate()?);
             }
             self.stream.replay(&self.graphs[&key])?;
         } else {
@@ -120,14 +117,6 @@ impl Executor for Cuda {
 }
 
 impl Cuda {
-    /// The pass as a graph. It is rehearsed first, so that each chain of matvecs knows what the next will read.
-    fn record(&self, chunk: &Chunk, top: usize) -> Result<Graph> {
-        let capture = || self.stream.capture(|| Pass::new(self, chunk)?.launch(top));
-        capture()?;
-        self.chains.replace(self.chains.take().after_rehearsal());
-        Ok(capture()?.instantiate()?)
-    }
-
     /// Waits for the pass, and appends its rows.
     fn collect(&mut self, count: usize, rows: &mut Rows) -> Result<()> {
         self.stream.synchronize()?;
@@ -146,7 +135,7 @@ impl Cuda {
 fn ideal_capacity(plan: &Plan, options: &Options) -> Capacity {
     let mixture = plan.blocks().any(|block| matches!(block, Block::Experts(_)));
     let sequences = options.sequences as usize;
-    let tokens = (knob("CHUNK", CHUNK_TOKENS) << usize::from(mixture)).min(options.context as usize * sequences);
+    let tokens = (CHUNK_TOKENS << usize::from(mixture)).min(options.context as usize * sequences);
     Capacity { tokens, outputs: sequences.clamp(32, 128).min(tokens) }
 }
 

@@ -58,9 +58,7 @@ pub fn run(jobs: &[Job], gguf: &Gguf, device: &Device, kernels: &Kernels) -> Res
         }
     }
     let wanted = pieces.iter().map(Piece::bytes).sum::<usize>().div_ceil(BYTES_PER_THREAD);
-    let threads = wanted
-        .min(crate::knob("THREADS", MAX_THREADS))
-        .min(std::thread::available_parallelism().map_or(1, usize::from));
+    let threads = wanted.min(MAX_THREADS).min(std::thread::available_parallelism().map_or(1, usize::from));
     let largest = pieces.iter().map(Piece::bytes).max().unwrap_or(1);
     let next = AtomicUsize::new(0);
     let work = || -> Result<()> {
@@ -81,7 +79,7 @@ pub fn run(jobs: &[Job], gguf: &Gguf, device: &Device, kernels: &Kernels) -> Res
 
 impl Rows {
     fn pieces(&self) -> impl Iterator<Item = Piece<'_>> {
-        let bands = (crate::knob("PIECE", PIECE_BYTES) / (TILE_ROWS * self.tensors[0].row_bytes())).max(1);
+        let bands = (PIECE_BYTES / (TILE_ROWS * self.tensors[0].row_bytes())).max(1);
         let step = bands * TILE_ROWS / self.tensors.len();
         self.rows.clone().step_by(step).enumerate().map(move |(index, first)| Piece {
             tensors: &self.tensors,

@@ -21,16 +21,7 @@ struct Signal {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
     }
 
-    // These two are for an even or an odd firing, counted from 0.
-    INLINE bool has_fired(int parity) const {
-        uint32_t fired;
-        asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-                     : "=r"(fired)
-                     : "r"(shared_address(this)), "r"(parity)
-                     : "memory");
-        return fired;
-    }
-
+    // For an even or an odd firing, counted from 0.
     INLINE void wait(int parity) const {
         uint32_t fired;
         do {

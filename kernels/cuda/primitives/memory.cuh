@@ -16,6 +16,14 @@ INLINE void prefetch(const void* from, int bytes) {
 #endif
 }
 
+// Where 16 bytes come from. If they are not `needed`, zeros may take their place, which spares L2.
+struct Origin {
+    const uint4* at;
+    bool needed;
+
+    INLINE Origin(const uint4* from, bool is_needed = true) : at(from), needed(is_needed) {}
+};
+
 // Calls `use(i, go_on)` for each of `count` stages, once this thread has copied its share of that stage: it moves `Chunks`
 // times 16 bytes from `from(i, chunk)` to `to(i, chunk)`, and starts whatever else `also(i)` fetches. Copies run
 // `Ahead` stages in front. `use` begins with a barrier, and later calls `go_on()` to start the next of them.
@@ -24,8 +32,9 @@ INLINE void pipeline(int count, From from, To to, Also also, Use use);
 
 #if HAS_ASYNC_COPY
 
-INLINE void start_copy(uint4* to, const uint4* from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(__cvta_generic_to_global(from))
+INLINE void start_copy(uint4* to, Origin from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(__cvta_generic_to_global(from.at)), "r"(from.needed ? 16 : 0)
                  : "memory");
 }
 
@@ -57,12 +66,12 @@ template <int Chunks, int Ahead, class From, class To, class Also, class Use>
 INLINE void pipeline(int count, From from, To to, Also also, Use use) {
     static_assert(Ahead == 1, "registers hold one stage");
     also(0);
-    UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) land(to(0, chunk), *from(0, chunk));
+    UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) land(to(0, chunk), *Origin(from(0, chunk)).at);
     NO_UNROLL for (int stage = 0; stage < count; ++stage) {
         const int next = min(stage + 1, count - 1);
         uint4 held[Chunks];
         use(stage, [&] {
-            UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) held[chunk] = *from(next, chunk);
+            UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) held[chunk] = *Origin(from(next, chunk)).at;
             also(next);
         });
         UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) land(to(stage + 1, chunk), held[chunk]);

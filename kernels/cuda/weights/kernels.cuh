@@ -16,7 +16,7 @@
 #define MATMUL_KERNELS(Format) \
     MATMUL_KERNEL(Format, 16, 4, 1, 4) MATMUL_KERNEL(Format, 64, 4, 2, 2) MATMUL_KERNEL(Format, 128, 8, 2, 1)
 #else
-#define MATMUL_KERNELS(Format) MATMUL_KERNEL(Format, 16, 4, 2, 3)
+#define MATMUL_KERNELS(Format) MATMUL_KERNEL(Format, 16, 4, 2, 2)
 #endif
 
 #define FORMAT_KERNELS(Format)              \

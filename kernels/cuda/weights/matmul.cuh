@@ -66,15 +66,17 @@ struct Matmul : Shape {
         __syncthreads();
         const auto token_of = [](int chunk) -> int { return (chunk * kThreads + threadIdx.x) / 8; };
         uint32_t sources[kChunks];
+        bool needed[kChunks];
         UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
             const uint32_t row = static_cast<uint32_t>(max(output_rows[token_of(chunk)], 0)) / a.outputs_per_input;
+            needed[chunk] = output_rows[token_of(chunk)] >= 0;
             sources[chunk] = (row * a.column_tiles * kSlices + first) * 8 + threadIdx.x % 8;
         }
 
         Sums product;
         pipeline<kChunks, kAhead>(
             end - first,
-            [&](uint32_t i, int chunk) { return reinterpret_cast<const uint4*>(a.input) + (sources[chunk] + 8 * i); },
+            [&](uint32_t i, int chunk) { return Origin(reinterpret_cast<const uint4*>(a.input) + (sources[chunk] + 8 * i), needed[chunk]); },
             [&](uint32_t i, int chunk) { return Sums::destination(stages[i % kStages], token_of(chunk), threadIdx.x % 8); },
             [&](uint32_t i) { rows.fetch(first + i, i % kStages); },
             [&](uint32_t i, auto go_on) {

@@ -17,8 +17,6 @@ constexpr int kMaxPhases = 12;
 
 template <class Format>
 struct MatvecBase : Shape {
-    // Registers are left for the next kernel, so that it can start early.
-    static constexpr int kThreads = 512, kBlocksPerSm = HAS_TENSOR_CORES ? 2 : 1;
     static constexpr int kSharedBytes = SHARED_LIMIT - (8 << 10) - larger(2 << 10, Format::kTableBytes);
     static constexpr int kTokens = Item<Format>::kPerTile;  // For the host.
 
@@ -44,22 +42,15 @@ template <class Format>
 struct Matvec : MatvecBase<Format> {
     using Base = MatvecBase<Format>;
     using Workers = Team<32 * Ring::kWorkers>;
+    static constexpr int kThreads = Workers::kThreads + 32, kBlocksPerSm = 2;
     static constexpr int kRows = Ring::kSlotBytes;  // For the host.
-
-    // The start of a phase of the next chain, for L2 to fetch while this one ends and attention runs.
-    struct Foresight {
-        const uint8_t* tiles;
-        uint32_t row_tiles, row_bytes, units, bytes;
-    };
 
     struct Arguments {
         GridBarrier barrier;
         int phase_count;
         int last_to_wait;
-        int slots, in_flight;
-        int pause, stop;
+        int slots, padding;
         Phase phases[kMaxPhases];
-        Foresight next[2];
     };
 
     // Beside its own format, a chain takes the two that most files mix in: for some matrices, and for routers.
@@ -68,6 +59,10 @@ struct Matvec : MatvecBase<Format> {
         if (phase.format == 0) use(static_cast<Format*>(nullptr));
         else if (phase.format == 1) use(static_cast<Q6_K*>(nullptr));
         else use(static_cast<F16*>(nullptr));
+    }
+
+    static INLINE int first_unit(const Phase& phase) {
+        return blockIdx.x - phase.first_block + (blockIdx.x < phase.first_block ? gridDim.x : 0);
     }
 
     static INLINE void run(const Arguments& a) {
@@ -92,16 +87,12 @@ struct Matvec : MatvecBase<Format> {
                 constexpr int kBytes = decltype(item_of(format))::kBytes;
                 item_bytes = kBytes, per_chunk = Ring::chunk_items(kBytes);
             });
-            NO_UNROLL for (int index = blockIdx.x; index < phase.units; index += gridDim.x) {
+            NO_UNROLL for (int index = first_unit(phase); index < phase.units; index += gridDim.x) {
                 const Unit unit(phase, choice, index);
                 if (phase.routing.scores) chosen[chooser].wait(0);
-                ring.send(phase.parts, unit.per_part.divisor, item_bytes, per_chunk, a.in_flight,
+                ring.send(phase.parts, unit.per_part.divisor, item_bytes, per_chunk,
                           [&](int part) { return unit.locate(part, 0, item_bytes); });
             }
-        }
-        NO_UNROLL for (const Foresight& next : a.next) {
-            const uint8_t* const start = next.tiles + static_cast<int64_t>(next.row_tiles * blockIdx.x / next.units) * next.row_bytes;
-            if (blockIdx.x < next.units) ring.foresee(start, next.bytes, a.pause, a.stop);
         }
     }
 
@@ -112,10 +103,10 @@ struct Matvec : MatvecBase<Format> {
             const uint32_t ticket = meets ? a.barrier.arrive() : 0;
             const Workspace<Workers> space(ring.slots + a.slots * Ring::kSlotBytes, phase);
             Base::ask_for_norm(a.phases[min(i + 1, a.phase_count - 1)]);
-            int index = blockIdx.x;
+            int index = first_unit(phase);
             do {
                 const Unit unit(phase, choice, index);
-                if (index == blockIdx.x) {
+                if (index < gridDim.x) {
                     if (phase.waits) wait_for_predecessor();
                     if (meets) a.barrier.template wait<Workers>(ticket);
                     if (i == a.last_to_wait) release_successor();
@@ -151,9 +142,10 @@ struct Matvec : MatvecBase<Format> {
 template <class Format>
 struct Matvec : MatvecBase<Format> {
     using Base = MatvecBase<Format>;
-    using Workers = Team<Base::kThreads>;
+    // Registers are left for the next kernel, so that it can start early.
+    static constexpr int kThreads = 512, kBlocksPerSm = HAS_TENSOR_CORES ? 2 : 1, kWorkers = kThreads / 32;
+    using Workers = Team<kThreads>;
     using Arguments = Phase;
-    static constexpr int kWorkers = Base::kThreads / 32;
 
     static INLINE void run(const Phase& phase) {
         __shared__ Choice choice;

@@ -25,12 +25,14 @@ struct Phase {
     int format;  // Which of the kernel's.
     int row_tiles, columns, items_per_row;
     int units, units_per_matrix;
+    int first_block;    // Of a chain, which takes the first unit.
     int parts;          // The experts whose results a unit sums, each with its own row of input: 1 or `used`.
     int input_stride;   // In 16 bytes, between heads.
     int output_stride;  // Between matrices that are not summed.
     Ending ending;
     int waits;    // Unless it touches nothing that the phase or kernel before it writes.
     int chooses;  // Experts, unless an earlier phase has chosen them.
+    int padding;
 };
 
 struct Unit {
@@ -111,7 +113,7 @@ struct Workspace {
         };
         float4* const stash = reinterpret_cast<float4*>(sums);
         float total = 0.0f;
-        for_each<3>(
+        for_each<2>(
             count, [&](int i) { return Loaded{from[i], reinterpret_cast<const float4*>(norm.weight)[i]}; },
             [&](int i, Loaded loaded) { total += squares(loaded.values), stash[i] = loaded.values * loaded.weights; });
         const float scale = norm.scale(Workers::sum(total));

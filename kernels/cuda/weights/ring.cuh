@@ -7,11 +7,11 @@
 #include "primitives/bulk.cuh"
 
 struct Ring {
-    static constexpr int kWorkers = 15, kSlotBytes = 14080;
+    static constexpr int kWorkers = 16, kSlotBytes = 14080, kChunksOnTheirWay = 2;
 
-    // Chunk `n` has the signals `n % kSignals`. A worker's items are at most five chunks apart, so with at most
-    // `kSignals - 5` slots it cannot take an older chunk's signal for its own.
-    static constexpr int kSignals = 16, kArrivals = kWorkers + 1;
+    // Chunk `n` has the signals `n % kSignals`. A worker's items are at most six chunks apart, so with at most
+    // `kSignals - 6` slots it cannot take an older chunk's signal for its own.
+    static constexpr int kSignals = 32, kArrivals = kWorkers + 1;
     struct Signals {
         Signal landed[kSignals], used[kSignals];
     };
@@ -24,10 +24,11 @@ struct Ring {
     uint32_t chunk = 0;  // The next, and its slot.
     int slot = 0;
 
-    // A barrier must follow. A warp sets up signals one after another, even from many lanes, so each does two.
+    // A barrier must follow. A warp sets up signals one after another, even from many lanes, so all share the work.
     INLINE Ring(Signals& shared_signals, uint8_t* shared, int count) : signals(shared_signals), slots(shared), slot_count(count) {
-        const int warp = warp_index();
-        if (lane_index() == 0) signals.landed[warp].expect(1), signals.used[warp].expect(kArrivals);
+        NO_UNROLL for (int i = warp_index(); lane_index() == 0 && i < kSignals; i += kWorkers + 1) {
+            signals.landed[i].expect(1), signals.used[i].expect(kArrivals);
+        }
     }
 
     static INLINE void await(const Signal (&of)[kSignals], uint32_t chunk) { of[chunk % kSignals].wait(chunk / kSignals % 2); }
@@ -36,7 +37,7 @@ struct Ring {
 
     // The streaming thread sends `runs` runs of `run_items` items, each of which lies in one piece at `locate(run)`.
     template <class Locate>
-    INLINE void send(int runs, int run_items, int item_bytes, int per_chunk, int in_flight, Locate locate) {
+    INLINE void send(int runs, int run_items, int item_bytes, int per_chunk, Locate locate) {
         const uint8_t* from = nullptr;
         int run = 0, left_in_run = 0;
         NO_UNROLL for (int left = runs * run_items; left > 0; left -= per_chunk, advance(1)) {
@@ -46,23 +47,13 @@ struct Ring {
             if (chunk >= slot_count.divisor) await(signals.used, chunk - slot_count.divisor);
             signals.used[chunk % kSignals].arrive(kArrivals - held);
             landed.announce(held * item_bytes);
-            if (chunk >= in_flight) await(signals.landed, chunk - in_flight);
+            if (chunk >= kChunksOnTheirWay) await(signals.landed, chunk - kChunksOnTheirWay);
             NO_UNROLL for (int unsent = held, piece; unsent > 0; unsent -= piece, left_in_run -= piece) {
                 if (left_in_run == 0) from = locate(run++), left_in_run = run_items;
                 piece = min(unsent, left_in_run);
                 stream_to_shared(to, from, piece * item_bytes, landed);
                 from += piece * item_bytes, to += piece * item_bytes;
             }
-        }
-    }
-
-    // With nothing more to send, it asks L2 for other weights at about memory's pace, until the workers are done.
-    INLINE void foresee(const uint8_t* from, int bytes, int pause, int stop) const {
-        const uint32_t last = chunk - 1;
-        NO_UNROLL for (int at = 0; at < bytes; at += kSlotBytes) {
-            if (chunk == 0 || signals.used[last % kSignals].has_fired(last / kSignals % 2)) { if (stop) return; }
-            else __nanosleep(pause);
-            prefetch(from + at, min(kSlotBytes, bytes - at));
         }
     }
 

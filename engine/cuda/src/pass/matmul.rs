@@ -8,7 +8,7 @@ use crate::driver::Address;
 use crate::model::{Activation, TILE_ROWS, Weights};
 
 const SLICE_COLUMNS: usize = 64;
-const MAX_SPLITS: usize = 16;
+const MAX_SPLITS: usize = 8;
 
 #[derive(Clone, Copy)]
 pub enum Tokens {
@@ -69,7 +69,7 @@ fn best_splits(shape: Shape, rows: usize, slices: usize, tokens: usize, most: us
         let adding = splits * tokens * rows / (2 * multiprocessors);
         turns * (slices.div_ceil(splits) + 4) * per_slice + adding
     };
-    (1..=most.min(slices).min(crate::knob("SPLITS", MAX_SPLITS))).min_by_key(cycles).unwrap_or(1)
+    (1..=most.min(slices).min(MAX_SPLITS)).min_by_key(cycles).unwrap_or(1)
 }
 
 /// What a row's slice costs a block: decoding it takes about as long as multiplying it by 64 tokens.
@@ -134,8 +134,6 @@ impl Pass<'_> {
     /// The block that wastes least on `tokens`. The card has no say, so that smoke reaches the same kernels on any.
     fn block_for(&self, weights: &Weights, tokens: usize) -> Result<Shape> {
         let shapes = self.kernels.family(format!("matmul_{}_", weights.segments[0].format)).map(|kernel| kernel.shape);
-        let forced = crate::knob("BLOCK", 0) as u32;
-        let shapes = shapes.filter(|shape| forced == 0 || shape.tokens == forced);
         let cost = |shape: &Shape| tokens.div_ceil(shape.tokens as usize) * slice_cost(*shape);
         shapes.min_by_key(cost).context("the variant has no matmul")
     }

@@ -50,6 +50,7 @@ pub struct Phase {
     pub items_per_row: u32,
     pub units: u32,
     pub units_per_matrix: u32,
+    pub first_block: u32,
     pub parts: u32,
     pub input_stride: u32,
     pub output_stride: u32,
@@ -129,10 +130,15 @@ impl Pass<'_> {
             Output::Add => (1, self.scratch.residual, 0, Activation::SILU),
             Output::Gated(activations, stride, activation) => (2, activations, stride, activation),
         };
+        let mut first_block = 0;
         for (index, segment) in weights.segments.iter().enumerate() {
-            let budget = Budget::new(self.matvec_kernel(segment.format)?, weights, normed, parts);
+            let kernel = self.matvec_kernel(segment.format)?;
+            let budget = Budget::new(kernel, weights, normed, parts);
             // Whole waves of one unit for each SM.
-            let wave = (self.device.multiprocessors / matrices).max(1);
+            let wave = match self.side_by_side(weights) {
+                Some(rows) if slot_bytes(kernel) > 0 && matrices == 1 => segment.row_tiles.div_ceil(rows),
+                _ => (self.device.multiprocessors / matrices).max(1),
+            };
             let units = segment.row_tiles.div_ceil(budget.rows).next_multiple_of(wave).min(segment.row_tiles);
             let phase = Phase {
                 tiles: segment.tiles,
@@ -148,6 +154,7 @@ impl Pass<'_> {
                 items_per_row: (budget.items / parts) as u32,
                 units: (units * matrices) as u32,
                 units_per_matrix: units as u32,
+                first_block: first_block as u32,
                 parts: parts as u32,
                 input_stride: if weights.heads > 1 { weights.stride() as u32 / if normed { 4 } else { 8 } } else { 0 },
                 output_stride: output_stride as u32,
@@ -156,7 +163,17 @@ impl Pass<'_> {
                 chooses: router.is_some().into(),
             };
             self.chain(segment.format, phase, budget.bytes(segment.row_tiles.div_ceil(units)))?;
+            first_block = (first_block + units * matrices) % self.device.multiprocessors;
         }
         Ok(())
+    }
+
+    /// For several segments, the fewest rows of tiles in a unit with which each SM has only one.
+    fn side_by_side(&self, weights: &Weights) -> Option<usize> {
+        let units =
+            |rows: usize| weights.segments.iter().map(|segment| segment.row_tiles.div_ceil(rows)).sum::<usize>();
+        (1..=weights.rows())
+            .find(|&rows| units(rows) <= self.device.multiprocessors)
+            .filter(|_| weights.segments.len() > 1)
     }
 }

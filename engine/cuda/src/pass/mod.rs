@@ -24,7 +24,7 @@ use crate::exchange::Exchange;
 use crate::kernels::Kernels;
 use crate::model::{Block, Model, Norm, Post, Step, Weights};
 use crate::scratch::Scratch;
-pub use chain::Chains;
+pub use chain::Chain;
 use lane::{Lane, Output};
 use network::Routing;
 use stream::Parts;
