@@ -1,13 +1,13 @@
 //! variants.toml: the only list of toolkits, architectures, cicc levels and CPU levels.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, anyhow};
 use cargo_metadata::semver::Version;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de};
 use toml::Spanned;
 
 use crate::cicc;
@@ -78,6 +78,21 @@ impl Matrix {
     /// An error that points at the line of `value`.
     pub fn mistake<T>(&self, value: &Spanned<T>, message: impl Display) -> Error {
         mistake(&self.path, &self.text, value.span(), message)
+    }
+}
+
+/// Parses a string while it is being read, so that a mistake is placed at that string and not at the list around it.
+pub struct Parsing<T>(pub fn(&str) -> Result<T>);
+
+impl<T> de::Visitor<'_> for Parsing<T> {
+    type Value = T;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a string")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        self.0(text).map_err(E::custom)
     }
 }
 

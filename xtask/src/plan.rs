@@ -98,12 +98,8 @@ impl Plan {
         let matrix = Matrix::read(&selection.matrix.clone().unwrap_or(workshop.root.join("variants.toml")))?;
         let kernels = std::path::absolute(selection.kernels.clone().unwrap_or(workshop.root.join("kernels/cuda")))?;
         let modules = modules(&kernels)?;
-        let mut named = matrix.cicc.overrides.iter().flat_map(|rule| rule.modules.iter().flatten());
-        if let Some(unknown) = named.find(|name| !modules.contains_key(name.get_ref())) {
-            return Err(matrix.mistake(unknown, format!("no module is `{unknown}`: use {}", list(modules.keys()))));
-        }
-
         let all_cuda = cuda_variants(workshop, &matrix, &selection.toolkit, &modules)?;
+        check_overrides(&matrix, &all_cuda, &modules)?;
         let cpu = BTreeSet::from_iter(&matrix.cpu.levels).into_iter().copied().map(Variant::Cpu);
         let mut variants: Vec<_> = cpu.chain(all_cuda.iter().cloned().map(Variant::Cuda)).collect();
         ensure!(!variants.is_empty(), "{} lists no variant", matrix.path.display());
@@ -165,6 +161,24 @@ fn modules(folder: &Path) -> Result<BTreeMap<String, PathBuf>> {
         }
     }
     Ok(modules)
+}
+
+/// An override that names something unknown would silently never apply.
+fn check_overrides(matrix: &Matrix, variants: &[Cuda], modules: &BTreeMap<String, PathBuf>) -> Result<()> {
+    let rules = || matrix.cicc.overrides.iter();
+    let mut named = rules().flat_map(|rule| rule.modules.iter().flatten());
+    if let Some(unknown) = named.find(|name| !modules.contains_key(name.get_ref())) {
+        return Err(matrix.mistake(unknown, format!("no module is `{unknown}`: use {}", list(modules.keys()))));
+    }
+    let pinned = matrix.pins.values().flat_map(|pin| &pin.targets);
+    let known: BTreeSet<_> = pinned.chain(variants.iter().flat_map(|cuda| &cuda.toolkit.architectures)).collect();
+    for range in rules().flat_map(|rule| rule.architectures.iter().flatten()) {
+        let first = range.get_ref().0.start();
+        if !known.is_empty() && !known.contains(first) {
+            return Err(matrix.mistake(range, format!("no toolkit can target {first}: use one of {}", list(&known))));
+        }
+    }
+    Ok(())
 }
 
 fn cuda_variants(

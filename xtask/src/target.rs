@@ -5,7 +5,9 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, bail};
 use clap::ValueEnum;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::matrix::Parsing;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Target {
@@ -78,8 +80,8 @@ impl Display for CpuLevel {
 }
 
 /// A GPU architecture: `sm_86` is `Architecture(86)`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(into = "String")]
 pub struct Architecture(pub u32);
 
 impl Architecture {
@@ -107,11 +109,9 @@ impl FromStr for Architecture {
     }
 }
 
-impl TryFrom<String> for Architecture {
-    type Error = Error;
-
-    fn try_from(name: String) -> Result<Self> {
-        name.parse()
+impl<'de> Deserialize<'de> for Architecture {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_str(Parsing(str::parse))
     }
 }
 

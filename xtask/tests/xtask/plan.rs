@@ -54,12 +54,24 @@ fn the_last_override_that_matches_sets_a_modules_level() {
 }
 
 #[test]
+fn a_bare_version_in_an_override_covers_no_later_one() {
+    for (toolkits, level) in [("13.0.88", "O3"), ("13.0", "O3"), ("13.2", "O1"), ("13.2.51", "O1"), ("13.2.5", "O3")] {
+        let project = Project::with(|text| text.replace(">=13.2.0, <13.2.86", toolkits));
+        let variants = project.variants(" --only cuda_v13/sm_120 --toolkit cuda_v13=13.2.51");
+        assert_eq!(variants[0]["cicc"]["iq3_s"], level, "{toolkits}");
+    }
+}
+
+#[test]
 fn a_mistake_is_shown_with_its_line_and_fix_before_any_work() {
     for (right, wrong, fix) in [
         ("levels = [", "level = [", "expected `levels`"),
         ("\"x86-64-v4\"", "\"x86-64-v5\"", "expected one of `x86-64-v1`"),
         ("= [\"sm_75\"", "= [\"sm_70\"", "nvcc 13.0.88 cannot target sm_70: remove it, or use one of sm_75"),
         ("= [\"sm_75\"", "= [\"7.5\"", "as in sm_86"),
+        ("\"sm_52\"", "\"sm52\"", "as in sm_86"),
+        ("sm_100+", "sm_10+", "no toolkit can target sm_10: use one of sm_50"),
+        (">=13.2.0, <", ">=13.2.0 <", "a range such as"),
         ("toolkit = \"12.8.93\"", "toolkit = \"12.9.1\"", "`cargo xtask pin 12.9.1`"),
         ("toolkit = \"12.8.93\"", "toolkit = \"/no/cuda\"", "holds no working CUDA toolkit"),
         ("[cuda.cuda_v13]", "[cuda.cuda_v14]", "compiles cuda_v13"),
