@@ -198,4 +198,10 @@ mod tests {
     fn everyday_cuda_gives_what_a_real_card_gave_at_every_level() {
         assert_eq!(flagged("ci/probe/examples/everyday.toml", &["12.8.93"], &[50, 90, 120]), [""; 0]);
     }
+
+    #[test]
+    #[ignore = "needs the pinned toolkits"]
+    fn conversions_of_8_bit_floats_give_what_the_toolkits_software_does() {
+        assert_eq!(flagged("ci/probe/examples/minifloats.toml", &["12.8.93"], &[50, 120]), [""; 0]);
+    }
 }

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use bytemuck::cast;
 
 use super::integer::field_mask;
+use super::minifloat::Minifloat;
 use super::rounding::{Finish, Rounding, decode_float, flush};
 use super::{Action, Decoder};
 use crate::run::{Context, Place, per_lane};
@@ -14,6 +15,9 @@ impl Decoder<'_> {
     pub(super) fn convert(&mut self) -> Result<()> {
         if self.flag("pack") {
             return self.pack();
+        }
+        if let Some(format) = self.take(Minifloat::parse) {
+            return self.convert_minifloats(format);
         }
         let whole = self.take(|word| Rounding::parse(word.strip_suffix('i')?));
         let (finish, to, from) = (self.finish(), self.ty()?, self.ty()?);

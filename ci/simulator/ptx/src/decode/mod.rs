@@ -12,6 +12,7 @@ mod fragment;
 mod integer;
 mod matrix;
 mod mbarrier;
+mod minifloat;
 mod movement;
 mod operands;
 mod rounding;
