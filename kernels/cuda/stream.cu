@@ -18,6 +18,7 @@ struct Normalize : Shape {
     };
 
     static INLINE void run(const Arguments& a) {
+        if (blockIdx.x == 0 && warp_index() == 0) prefetch(a.norm.weight, divide_up(a.width, 4) * sizeof(float4));
         take_turn();
         const int64_t token = a.tokens ? a.tokens[blockIdx.x] : blockIdx.x;
         float4* const residual = reinterpret_cast<float4*>(a.residual + token * a.stride);

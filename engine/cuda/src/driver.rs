@@ -53,15 +53,13 @@ unsafe extern "C" fn __wrap_dlopen(name: *const c_char, flags: c_int) -> *mut c_
     unsafe { __real_dlopen(DRIVER_PATH.get().map_or(name, |path| path.as_ptr()), flags) }
 }
 
-/// A card and its primary context.
+/// A card and its primary context, which stays for the life of the process: starting it again would be slow.
 pub struct Device {
-    handle: sys::CUdevice,
     context: sys::CUcontext,
     pub multiprocessors: usize,
     /// Whether a launch may overlap its predecessor inside a graph, which came with CUDA 12.3.
     pub can_overlap: bool,
-    /// Whether other processes' kernels may run at the same time as ours, as under NVIDIA's Multi-Process Service.
-    pub is_shared: bool,
+    pub needs_cooperation: bool,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -83,11 +81,10 @@ impl Device {
         call!(cuDevicePrimaryCtxRetain(&mut context, handle))?;
         let can_overlap = version >= 12_030;
         let device = Self {
-            handle,
             context,
             multiprocessors: multiprocessors as usize,
             can_overlap,
-            is_shared: is_shared(handle),
+            needs_cooperation: needs_cooperation(handle, version),
         };
         device.make_current()?;
         Ok(device)
@@ -105,13 +102,18 @@ impl Device {
     }
 }
 
-/// The attribute came with CUDA 12.3, so cudarc's enum lacks it. An older driver refuses it, and counts as shared.
-fn is_shared(device: sys::CUdevice) -> bool {
-    const MPS_ENABLED: u32 = 133;
+/// Whether blocks that wait on each other need a cooperative launch: the card has them, and may be shared through
+/// NVIDIA's Multi-Process Service. Drivers before CUDA 12.3 cannot say that it is not.
+fn needs_cooperation(device: sys::CUdevice, version: c_int) -> bool {
+    const COOPERATIVE_LAUNCH: u32 = Attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH as u32;
+    const MPS_ENABLED: u32 = 133; // Too new for cudarc's enum.
     let get = optional_symbol::<unsafe extern "C" fn(*mut c_int, u32, sys::CUdevice) -> u32>("cuDeviceGetAttribute");
-    let mut enabled = 1;
-    // SAFETY: the pointer outlives the call.
-    get.is_none_or(|get| unsafe { get(&mut enabled, MPS_ENABLED, device) } != 0 || enabled != 0)
+    let is_set = |attribute| {
+        let mut value = 0;
+        // SAFETY: the pointer outlives the call.
+        get.is_some_and(|get| unsafe { get(&mut value, attribute, device) } == 0) && value != 0
+    };
+    is_set(COOPERATIVE_LAUNCH) && (version < 12_030 || is_set(MPS_ENABLED))
 }
 
 pub struct DeviceMemory(Address);
@@ -301,7 +303,6 @@ macro_rules! release_on_drop {
 }
 
 release_on_drop! {
-    Device: |device| cuDevicePrimaryCtxRelease_v2(device.handle);
     DeviceMemory: |memory| cuMemFree_v2(memory.0);
     HostMemory<T>: |memory| cuMemFreeHost(memory.start.cast());
     Module: |module| cuModuleUnload(module.0);

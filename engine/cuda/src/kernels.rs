@@ -98,10 +98,17 @@ impl Kernel {
         self.start(stream, grid, bytes, false, arguments)
     }
 
-    /// For blocks that wait on each other. Alone on the card they all get an SM in the end. On a shared one the driver
+    /// For blocks that wait on each other, at most one for each SM. Alone on the card they all get an SM in the end. On a shared one the driver
     /// must see to it, which keeps the launch from starting early.
-    pub fn launch_on_every_sm<A>(&self, stream: &Stream, device: &Device, bytes: usize, arguments: &A) -> Result<()> {
-        self.start(stream, [device.multiprocessors, 1, 1], bytes, device.is_shared, arguments)
+    pub fn launch_together<A>(
+        &self,
+        stream: &Stream,
+        device: &Device,
+        grid: [usize; 3],
+        bytes: usize,
+        arguments: &A,
+    ) -> Result<()> {
+        self.start(stream, grid, bytes, device.needs_cooperation, arguments)
     }
 
     fn start<A>(&self, stream: &Stream, grid: [usize; 3], bytes: usize, together: bool, arguments: &A) -> Result<()> {

@@ -51,7 +51,6 @@ pub struct Cuda {
     lookup: Option<Lookup>,
     logits: Vec<f32>,
     _memory: DeviceMemory,
-    /// Last, since all the above live in its context.
     device: Device,
 }
 
@@ -93,7 +92,7 @@ impl Executor for Cuda {
         if let Some((lookup, inputs)) = self.lookup.as_mut().zip(self.model.layer_inputs.as_ref()) {
             lookup.bring(&inputs.table, chunk, &self.kernels, &self.stream)?;
         }
-        self.chain.take();
+        self.chain.take(); // A failed pass may have left one.
         // A decode step's launches depend on nothing but these counts: positions are read on the card.
         if chunk.spans.len() == chunk.tokens.len() {
             let key = [chunk.tokens.len(), chunk.outputs.len(), rows.top()];

@@ -15,7 +15,7 @@ struct AttendStep : Shape {
     static constexpr int kBlocksPerSm = 2, kCrews = Warps::kCrews, kRows = Running::kQueries;
     static constexpr int kValues = Size == kLatent ? kLatentValues : Size, kFours = kValues / 4;
     // Merging blocks takes about as long as two pages do. Each crew asks this many pages ahead.
-    static constexpr int kUnsplitPages = 2 * kCrews, kAhead = 1;
+    static constexpr int kUnsplitPages = 2 * kCrews;
 
     // What some of the keys give for one query.
     struct Partial {
@@ -72,10 +72,8 @@ struct AttendStep : Shape {
         if (blockIdx.x >= splits) return;
         const int first = skipped + page_count * blockIdx.x / splits, end = skipped + page_count * (blockIdx.x + 1) / splits;
         const Ring<Size> pages = layer.pages_from<Size>(first, place.sequence, kv_head);
-        const auto ask_for = [&](int page) {
-            if (page < end && leads_crew) prefetch(pages + page, sizeof(Page<Size>));
-        };
-        UNROLL for (int i = 0; i <= kAhead; ++i) ask_for(first + crew + i * kCrews);
+        // Only the first page: the loop's own loads already keep memory busy.
+        if (first + crew < end && leads_crew) prefetch(pages + (first + crew), sizeof(Page<Size>));
         take_turn();
 
         const int jobs = head_count + (a.appends && end > newest ? 2 : 0);
@@ -90,7 +88,6 @@ struct AttendStep : Shape {
         const int query = Running::query_of(0);
         running.start(0, queries[min(query, head_count - 1)]);
         NO_UNROLL for (int page = first + crew; page < end; page += kCrews) {
-            ask_for(page + (kAhead + 1) * kCrews);
             running.template add<1>(pages + page, page * kPagePositions, {place.position}, layer.window);
         }
         running.finish();

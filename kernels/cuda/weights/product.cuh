@@ -9,14 +9,38 @@
 #if HAS_TENSOR_CORES
 
 template <int RowTiles, int Tokens>
-struct WarpProduct {
+struct Product {
     using Stage = uint4[Tokens][8];
-    static constexpr int kStagesInUse = 1;
-    static constexpr int kIdleStep = 0;  // The best one to start copies before.
     float sums[RowTiles][Tokens / 8][4] = {};
 
     // Swizzled, so that eight tokens' same chunk fall in different banks.
     static INLINE uint4* destination(Stage& stage, int token, int chunk) { return &stage[token][chunk ^ token % 8]; }
+
+#if HAS_WARPGROUPS
+    static constexpr int kStagesInUse = 2;  // The last step of one still runs when the next begins.
+    static constexpr int kIdleStep = 2;     // Before this step, enough is running to cover other work.
+
+    static INLINE void await_stage() {
+        warpgroup_publish();
+        __syncthreads();
+    }
+
+    INLINE void add(Fragment (&weights)[RowTiles], Stage& stage, int step) {
+        UNROLL for (Fragment& fragment : weights) UNROLL for (Pair& pair : fragment.pairs) pin(pair.bits);
+        warpgroup_begin();
+        UNROLL for (int tile = 0; tile < RowTiles; ++tile) {
+            warpgroup_mma(sums[tile], weights[tile], describe_tile(stage) + 2 * step);
+        }
+        warpgroup_commit();
+        warpgroup_wait<1>();
+    }
+
+    INLINE void finish() {
+        warpgroup_wait<0>();
+        UNROLL for (auto& tile : sums) UNROLL for (auto& four : tile) UNROLL for (float& sum : four) pin(sum);
+    }
+#else
+    static constexpr int kStagesInUse = 1, kIdleStep = 0;
 
     static INLINE void await_stage() { __syncthreads(); }
 
@@ -33,42 +57,8 @@ struct WarpProduct {
     }
 
     INLINE void finish() {}
-};
-
-template <int RowTiles, int Tokens, bool Warpgroups = HAS_WARPGROUPS && (Tokens > 16)>
-struct Product : WarpProduct<RowTiles, Tokens> {};
-
-#if HAS_WARPGROUPS
-
-// With fewer tokens, waiting for wgmma takes longer than its work.
-template <int RowTiles, int Tokens>
-struct Product<RowTiles, Tokens, true> : WarpProduct<RowTiles, Tokens> {
-    using Stage = typename WarpProduct<RowTiles, Tokens>::Stage;
-    static constexpr int kStagesInUse = 2;  // The last step of one still runs when the next begins.
-    static constexpr int kIdleStep = 2;
-
-    static INLINE void await_stage() {
-        warpgroup_publish();
-        __syncthreads();
-    }
-
-    INLINE void add(Fragment (&weights)[RowTiles], Stage& stage, int step) {
-        UNROLL for (Fragment& fragment : weights) UNROLL for (Pair& pair : fragment.pairs) pin(pair.bits);
-        warpgroup_begin();
-        UNROLL for (int tile = 0; tile < RowTiles; ++tile) {
-            warpgroup_mma(this->sums[tile], weights[tile], describe_tile(stage) + 2 * step);
-        }
-        warpgroup_commit();
-        warpgroup_wait<1>();
-    }
-
-    INLINE void finish() {
-        warpgroup_wait<0>();
-        UNROLL for (auto& tile : this->sums) UNROLL for (auto& four : tile) UNROLL for (float& sum : four) pin(sum);
-    }
-};
-
 #endif
+};
 
 #else
 

@@ -95,6 +95,6 @@ impl Pass<'_> {
             *slot = Phase { format: number.expect("the chain took it") as u32, ..phase };
         }
         let bytes = slots * slot_bytes(kernel) + chain.work_bytes;
-        kernel.launch_on_every_sm(&self.cuda.stream, self.device, bytes, &arguments)
+        kernel.launch_together(&self.cuda.stream, self.device, [self.device.multiprocessors, 1, 1], bytes, &arguments)
     }
 }
