@@ -155,7 +155,8 @@ impl Engine {
     fn open_model(&self, link: &mut Link, device: &Device) -> Result<usize, Failure> {
         let wait = device.long_wait(&self.probe, format!("the model to load on {}", device.name()), &NEVER);
         let reading = Duration::from_secs(self.model.weight_bytes / SLOWEST_DISK);
-        let wait = Wait { announce: true, grace: wait.grace.saturating_add(reading), ..wait };
+        let grace = wait.grace.saturating_add(reading);
+        let wait = Wait { announce: true, grace, must_read: device.is_gpu(), ..wait };
         let least = self.probe.options.context.unwrap_or(self.needed.max(LEAST_CONTEXT));
         let mut context = self.context;
         loop {

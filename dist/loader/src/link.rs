@@ -38,6 +38,8 @@ pub struct Wait<'a> {
     pub timeout: Duration,
     /// For how long a worker that computes or reads is not on the clock.
     pub grace: Duration,
+    /// Whether only reading counts as work, since a worker that merely computes is spinning on a hung card.
+    pub must_read: bool,
     /// Whether to tell the user about a long wait even while the worker is at work.
     pub announce: bool,
     pub interrupt: &'a AtomicBool,
@@ -108,7 +110,7 @@ impl Link {
             let waited = TICK * tick;
             if tick % TICKS_PER_CHECK == 0 && waited <= wait.grace {
                 let now = os::effort(&self.process);
-                if effort.replace(now).is_none_or(|before| has_worked(before, now)) {
+                if effort.replace(now).is_none_or(|before| has_worked(before, now, wait.must_read)) {
                     stalled = Duration::ZERO;
                 }
             }
@@ -148,7 +150,24 @@ impl Drop for Link {
     }
 }
 
-/// A driver's helper threads use a little time even in a hang, so a little does not count.
-fn has_worked(before: os::Effort, now: os::Effort) -> bool {
-    now.cpu >= before.cpu + Duration::from_millis(20) || now.bytes_read >= before.bytes_read + (64 << 10)
+/// A driver's own threads use a little time even in a hang, so a little does not count. Every worker has read its
+/// libraries, so a count of no bytes comes from a system that does not count them.
+fn has_worked(before: os::Effort, now: os::Effort, must_read: bool) -> bool {
+    let computed = now.cpu >= before.cpu + Duration::from_millis(20);
+    now.bytes_read >= before.bytes_read + (64 << 10) || (computed && (!must_read || now.bytes_read == 0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spinning_is_no_progress_where_reading_is_due() {
+        let effort = |seconds, bytes_read| os::Effort { cpu: Duration::from_secs(seconds), bytes_read };
+        assert!(has_worked(effort(1, 900), effort(2, 900), false));
+        assert!(!has_worked(effort(1, 900), effort(2, 900), true));
+        assert!(has_worked(effort(1, 900), effort(1, 1 << 20), true));
+        assert!(has_worked(effort(1, 0), effort(2, 0), true), "reads are not counted here");
+        assert!(!has_worked(effort(1, 0), effort(1, 0), true));
+    }
 }
