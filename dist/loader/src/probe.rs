@@ -45,7 +45,15 @@ impl Probe {
     /// A wait that ends at the timeout, whatever the worker is doing.
     pub fn wait<'a>(&'a self, what: String, interrupt: &'a AtomicBool) -> Wait<'a> {
         let timeout = self.settings.timeout;
-        Wait { what, timeout, grace: Duration::ZERO, must_read: false, announce: false, interrupt, notify: &self.notify }
+        Wait {
+            what,
+            timeout,
+            grace: Duration::ZERO,
+            must_read: false,
+            announce: false,
+            interrupt,
+            notify: &self.notify,
+        }
     }
 
     /// Tells the user of a problem, and keeps it for the report.

@@ -151,7 +151,9 @@ mod tests {
     /// A case that a sound variant fails would leave its users with nothing.
     #[test]
     fn a_sound_variant_passes_every_case() {
-        let families = Family::ALL.iter().map(|&family| Recipe::new(family, Format::Q8_0));
+        let head_sizes =
+            [80, 96, 100, 128, 256].map(|head_size| Recipe { head_size, ..Recipe::new(Family::Llama, Format::Q8_0) });
+        let families = Recipe::every_kind(Format::Q8_0).chain(head_sizes);
         let formats = [Family::Llama, Family::Qwen3Moe]
             .map(|family| Format::ALL.iter().map(move |&format| Recipe::new(family, format)));
         let all: BTreeSet<_> =
