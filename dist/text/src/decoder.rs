@@ -19,9 +19,9 @@ const PREAMBLES: &[Preamble] = &[
     Preamble { open: "[THINK]", close: "[/THINK]", is_reasoning: true },
     // Gemma 4
     Preamble { open: "<|channel>thought", close: "<channel|>", is_reasoning: true },
-    // gpt-oss
-    Preamble { open: "<|channel|>analysis<|message|>", close: "<|end|>", is_reasoning: true },
-    Preamble { open: "<|channel|>commentary<|message|>", close: "<|end|>", is_reasoning: true },
+    // gpt-oss, where a tool's name may come between a channel and its message
+    Preamble { open: "<|channel|>analysis", close: "<|end|>", is_reasoning: true },
+    Preamble { open: "<|channel|>commentary", close: "<|end|>", is_reasoning: true },
     Preamble { open: "<|start|>", close: "assistant", is_reasoning: false },
     Preamble { open: "<|channel|>final", close: "<|message|>", is_reasoning: false },
 ];

@@ -150,6 +150,7 @@ fn reasoning_is_kept_apart() {
         (2, "why</think>yes", "why", "yes"),
         (2, "why</thi", "why</thi", ""),
         (1, harmony, "why", "yes"),
+        (1, "<|channel|>analysis to=python<|message|>1+1", " to=python1+1", ""),
         (1, "<|channel>thought\nwhy<channel|>yes", "\nwhy", "yes"),
         (1, "write <think><|message|> first", "", "write <think> first"),
         (1, "<thin", "", "<thin"),
