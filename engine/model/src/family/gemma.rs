@@ -128,3 +128,23 @@ fn layer_input(layer: Reader, size: usize) -> Result<Block> {
 fn scaled(norm: Norm, factor: f32) -> Norm {
     Norm { weight: norm.weight.iter().map(|weight| weight * factor).collect(), ..norm }
 }
+
+#[cfg(test)]
+mod tests {
+    use kiln_gguf::{Format, Gguf};
+
+    use super::*;
+    use crate::Family;
+    use crate::seeded::Recipe;
+
+    /// Google's configurations give `query_pre_attn_scalar` as 5376 / 32 for 27B, and as the head size for the rest.
+    #[test]
+    fn only_the_largest_gemma3_scales_attention_by_its_width() {
+        let small = Recipe { width: 336, heads: 2, head_size: 8, inner: 8, ..Recipe::new(Family::Gemma3, Format::F16) };
+        for (layers, scalar) in [(62, 168.0), (48, 8.0)] {
+            let plan = Plan::read(&Gguf::from_bytes(Recipe { layers, ..small.clone() }.generate()).unwrap()).unwrap();
+            let Block::Attention(attention) = &plan.steps[0].block else { panic!("attention comes first") };
+            assert!((attention.scale.powi(-2) - scalar).abs() < 1e-3, "{layers} layers: {}", attention.scale);
+        }
+    }
+}
