@@ -44,8 +44,10 @@ struct GroupPicks : Shape {
         const int expert = threadIdx.x;
         take_turn();
         if (expert < a.experts) counts[expert] = 0;
-        NO_UNROLL for (int i = threadIdx.x; i < a.blocks; i += kThreads) a.block_experts[i] = -1;
-        NO_UNROLL for (int i = threadIdx.x; i < a.blocks * a.block_size; i += kThreads) a.block_rows[i] = -1;
+        NO_UNROLL for (int i = threadIdx.x; i < a.blocks; i += kThreads)
+            a.block_experts[i] = -1;
+        NO_UNROLL for (int i = threadIdx.x; i < a.blocks * a.block_size; i += kThreads)
+            a.block_rows[i] = -1;
         __syncthreads();
         for (int i = threadIdx.x; i < a.pick_count; i += kThreads) atomicAdd(&counts[a.picks[i]], 1);
         __syncthreads();
@@ -54,7 +56,8 @@ struct GroupPicks : Shape {
         if (expert < a.experts) {
             int first = 0;
             for (int earlier = 0; earlier < expert; ++earlier) first += blocks[earlier];
-            NO_UNROLL for (int i = 0; i < blocks[expert]; ++i) a.block_experts[first + i] = expert;
+            NO_UNROLL for (int i = 0; i < blocks[expert]; ++i)
+                a.block_experts[first + i] = expert;
             cursors[expert] = first * a.block_size;
         }
         __syncthreads();

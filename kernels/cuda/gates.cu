@@ -61,7 +61,8 @@ struct GateLayerInput : Shape {
         const float* const looked_up = a.looked_up + token * a.looked_up_stride;
         // Both were written before the first layer.
         float total = 0.0f;
-        NO_UNROLL for (int i = threadIdx.x; i < a.size; i += kThreads) total += projected[i] * projected[i];
+        NO_UNROLL for (int i = threadIdx.x; i < a.size; i += kThreads)
+            total += projected[i] * projected[i];
         const float scale = a.norm.scale(Team<kThreads>::sum(total));
         take_turn();
         NO_UNROLL for (int i = threadIdx.x; i < a.size; i += kThreads) {

@@ -26,14 +26,14 @@
 
 // Defines the kernel `name`, which runs `Work::run(Work::Arguments)`, and the constant that tells the host and the
 // audit how it is launched. `Work` derives from Shape.
-#define KERNEL(name, ...)                                                                                       \
-    extern "C" {                                                                                                \
+#define KERNEL(name, ...)                                                                                        \
+    extern "C" {                                                                                                 \
     __device__ uint32_t name##_shape[5] = {__VA_ARGS__::kThreads, __VA_ARGS__::kSharedBytes, __VA_ARGS__::kRows, \
-                                           __VA_ARGS__::kTokens, HAS_OVERLAP};                                  \
-    __global__ void __launch_bounds__(__VA_ARGS__::kThreads, __VA_ARGS__::kBlocksPerSm)                         \
-        name(const IN_PLACE __VA_ARGS__::Arguments arguments) {                                                 \
-        __VA_ARGS__::run(arguments);                                                                            \
-    }                                                                                                           \
+                                           __VA_ARGS__::kTokens, HAS_OVERLAP};                                   \
+    __global__ void __launch_bounds__(__VA_ARGS__::kThreads, __VA_ARGS__::kBlocksPerSm)                          \
+        name(const IN_PLACE __VA_ARGS__::Arguments arguments) {                                                  \
+        __VA_ARGS__::run(arguments);                                                                             \
+    }                                                                                                            \
     }
 
 // Defaults, for a kernel to override.

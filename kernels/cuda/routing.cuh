@@ -41,7 +41,8 @@ struct Choice {
             NO_UNROLL for (int four = lane_index(); four < fours; four += 32) {
                 const uint4 loaded = keys[four];
                 const uint32_t own[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
-                UNROLL for (int j = 0; j < 4; ++j) if (own[j] > best) best = own[j], at = 4 * four + j;
+                UNROLL for (int j = 0; j < 4; ++j)
+                    if (own[j] > best) best = own[j], at = 4 * four + j;
             }
             // Among equals, the lowest expert.
             const uint32_t winner = ~highest_of_warp(best == highest_of_warp(best) ? ~at : 0);
@@ -61,6 +62,7 @@ struct Choice {
             total += weight;
         }
         const float scale = __fdividef(1.0f, sum_lanes<32>(total) + 1e-30f);  // Sigmoids can all vanish.
-        NO_UNROLL for (int rank = lane_index(); rank < routing.used; rank += 32) shares[rank] *= scale;
+        NO_UNROLL for (int rank = lane_index(); rank < routing.used; rank += 32)
+            shares[rank] *= scale;
     }
 };

@@ -34,7 +34,8 @@ struct Normalize : Shape {
         Half* const output = a.output + static_cast<int64_t>(blockIdx.x) * a.output_stride;
 #pragma unroll 2
         for (int i = threadIdx.x; i < count; i += kThreads) {
-            store_activations(output, 4 * i, residual[i] * __ldg(reinterpret_cast<const float4*>(a.norm.weight) + i), scale);
+            store_activations(output, 4 * i, residual[i] * __ldg(reinterpret_cast<const float4*>(a.norm.weight) + i),
+                              scale);
         }
     }
 };
@@ -71,7 +72,8 @@ struct Settle : Shape {
         });
         const float scale = norm.scale(Team<kThreads>::sum(total));
         __syncthreads();
-        UNROLL for (float4& four : row) four = four * scale;
+        UNROLL for (float4& four : row)
+            four = four * scale;
     }
 
     static INLINE void run(const Arguments& a) {
@@ -95,7 +97,8 @@ struct Settle : Shape {
 
         apply(a, a.main_norm, main);
         apply(a, a.side_norm, side);
-        UNROLL for (int own = 0; own < kFours; ++own) main[own] = blend(main[own], 1.0f, side[own], gate);
+        UNROLL for (int own = 0; own < kFours; ++own)
+            main[own] = blend(main[own], 1.0f, side[own], gate);
         apply(a, a.norm, main);
         for_each(a, [&](int own, int i) { residual[i] = blend(stream[own], a.scale, main[own], a.scale); });
     }

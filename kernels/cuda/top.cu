@@ -47,12 +47,14 @@ struct Top : Shape {
         // `count` threads have a key at least this high, so nothing lower can be among the best.
         if (rank(best, bests, kThreads) == a.count - 1) floor = best;
         __syncthreads();
-        UNROLL for (uint64_t key : keys) if (key >= floor) contenders[atomicAdd(&contender_count, 1)] = key;
+        UNROLL for (uint64_t key : keys)
+            if (key >= floor) contenders[atomicAdd(&contender_count, 1)] = key;
         __syncthreads();
 
         Candidate* const out = a.candidates + (blockIdx.y * gridDim.x + blockIdx.x) * a.count;
         NO_UNROLL for (int i = threadIdx.x; i < contender_count; i += kThreads) {
-            const int token = ~static_cast<int>(contenders[i]), place = rank(contenders[i], contenders, contender_count);
+            const int token = ~static_cast<int>(contenders[i]),
+                      place = rank(contenders[i], contenders, contender_count);
             if (place < a.count && token < a.vocabulary) out[place] = {token, logits[token]};
         }
     }

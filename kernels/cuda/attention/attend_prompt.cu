@@ -19,7 +19,8 @@ struct PrepareHeads : Shape {
         const int token = blockIdx.x, head = blockIdx.y * kRows + warp_index(), kv_head = head - layer.heads;
         const Place place = layer.places[token];
         if (head < layer.heads) {
-            layer.prepare_query<Size>(token, place.position, head, a.queries + (token * layer.heads + head) * (Size / 2));
+            layer.prepare_query<Size>(token, place.position, head,
+                                      a.queries + (token * layer.heads + head) * (Size / 2));
         } else if (layer.keys.start && kv_head < 2 * layer.kv_heads) {
             const int index = place.position / kPagePositions;
             Page<Size>* const page = layer.pages_from<Size>(index, place.sequence, kv_head / 2) + index;
@@ -36,7 +37,8 @@ struct AttendPrompt : Shape {
     using Running = PromptWorker<Size>;
     using Warps = typename Running::Sharing;
     static constexpr int kThreads = kPromptThreads, kBlocksPerSm = Running::kBlocksPerSm;
-    static constexpr int kRows = Warps::kCrews * Running::kQueries, kPages = Running::kPages, kStages = Running::kStages;
+    static constexpr int kRows = Warps::kCrews * Running::kQueries, kPages = Running::kPages,
+                         kStages = Running::kStages;
     using Stage = uint4[kPages * sizeof(Page<Size>) / 16];
     static constexpr int kAlignment = HAS_WARPGROUPS ? 1024 : 16;
     static constexpr int kSharedBytes = kStages * sizeof(Stage) + kAlignment, kChunks = sizeof(Stage) / 16 / kThreads;
@@ -76,18 +78,18 @@ struct AttendPrompt : Shape {
         const auto cached = [&](int round) { return ring + (skipped + round) * kPages; };
         const auto add = [&](int round, const void* stage, auto go_on) {
             const int first = (skipped + round) * kPositions;
-            running.add_stage(stage, first, first <= warp_last && first + kPositions > warp_first, last, layer.window, go_on);
+            running.add_stage(stage, first, first <= warp_last && first + kPositions > warp_first, last, layer.window,
+                              go_on);
         };
         if constexpr (kStages == 0) {
-            NO_UNROLL for (int round = 0; round < rounds; ++round) add(round, cached(round), [] {});
+            NO_UNROLL for (int round = 0; round < rounds; ++round)
+                add(round, cached(round), [] {});
         } else {
             uint8_t* const shared = dynamic_shared<uint8_t>();
             Stage* const stages = reinterpret_cast<Stage*>(shared + (0 - shared_address(shared)) % kAlignment);
             pipeline<kChunks, Running::kAhead>(
-                rounds,
-                [&](uint32_t i, int chunk) { return Running::source(cached(i), chunk); },
-                [&](uint32_t i, int chunk) { return stages[i % kStages] + Running::destination(chunk); },
-                [](int) {},
+                rounds, [&](uint32_t i, int chunk) { return Running::source(cached(i), chunk); },
+                [&](uint32_t i, int chunk) { return stages[i % kStages] + Running::destination(chunk); }, [](int) {},
                 [&](uint32_t i, auto go_on) {
                     Running::await_stage();
                     add(i, stages[i % kStages], go_on);
@@ -103,7 +105,7 @@ struct AttendPrompt : Shape {
     }
 };
 
-#define PROMPT_KERNELS(Size)                       \
+#define PROMPT_KERNELS(Size)                         \
     KERNEL(prepare_heads_##Size, PrepareHeads<Size>) \
     KERNEL(attend_prompt_##Size, AttendPrompt<Size>)
 

@@ -34,7 +34,9 @@ struct AttendStep : Shape {
             *this = {blend(sums, keep, other_sums, scale), top, total * keep + other_total * scale};
         }
 
-        INLINE void merge(const Partial& partial, int four) { merge(partial.sums[four], partial.highest, partial.total); }
+        INLINE void merge(const Partial& partial, int four) {
+            merge(partial.sums[four], partial.highest, partial.total);
+        }
 
         INLINE void merge_lane(int gap) {
             const auto other = [&](float value) { return __shfl_xor_sync(kAllLanes, value, gap); };
@@ -66,11 +68,13 @@ struct AttendStep : Shape {
         const int head_count = min(kRows, (kv_head + 1) * group - first_head);
 
         const Place place = layer.places[token];
-        const int skipped = layer.first_seen_by(place.position) / kPagePositions, newest = place.position / kPagePositions;
+        const int skipped = layer.first_seen_by(place.position) / kPagePositions,
+                  newest = place.position / kPagePositions;
         const int page_count = newest + 1 - skipped;
         const int splits = page_count <= kUnsplitPages ? 1 : min(gridDim.x, divide_up(page_count, kCrews));
         if (blockIdx.x >= splits) return;
-        const int first = skipped + page_count * blockIdx.x / splits, end = skipped + page_count * (blockIdx.x + 1) / splits;
+        const int first = skipped + page_count * blockIdx.x / splits,
+                  end = skipped + page_count * (blockIdx.x + 1) / splits;
         const Ring<Size> pages = layer.pages_from<Size>(first, place.sequence, kv_head);
         // Only the first page: the loop's own loads already keep memory busy.
         if (first + crew < end && leads_crew) prefetch(pages + (first + crew), sizeof(Page<Size>));
@@ -103,7 +107,8 @@ struct AttendStep : Shape {
         NO_UNROLL for (uint32_t i = threadIdx.x; i < head_count * kFours; i += kThreads) {
             const int head = i / kFours, four = i % kFours;
             Four merged;
-            UNROLL for (const auto& partials : by_crew) merged.merge(partials[head], four);
+            UNROLL for (const auto& partials : by_crew)
+                merged.merge(partials[head], four);
             if (splits == 1) {
                 merged.put(layer, token, first_head + head, four);
             } else {
@@ -121,7 +126,8 @@ struct AttendStep : Shape {
     }
 
     // This block's share of `count` fours. Several lanes take each, so that all their loads are in flight together.
-    static INLINE void merge_splits(const Layer& layer, const Partial* by_split, int splits, int token, int first_head, int count) {
+    static INLINE void merge_splits(const Layer& layer, const Partial* by_split, int splits, int token, int first_head,
+                                    int count) {
         constexpr int kAtOnce = 4;
         const int wanted = min(min(2 * splits - 1, 32), max(1, kThreads / divide_up(count, splits)));
         const int shift = 31 - __clz(wanted), lanes = 1 << shift, lane = threadIdx.x & lanes - 1;
@@ -135,9 +141,11 @@ struct AttendStep : Shape {
                     const Partial& partial = by_split[(start + i * lanes) * kRows + head];
                     if (start + i * lanes < splits) loaded[i] = {partial.sums[four], partial.highest, partial.total};
                 }
-                UNROLL for (const Four& other : loaded) merged.merge(other.sums, other.highest, other.total);
+                UNROLL for (const Four& other : loaded)
+                    merged.merge(other.sums, other.highest, other.total);
             }
-            NO_UNROLL for (int gap = 1; gap < lanes; gap *= 2) merged.merge_lane(gap);
+            NO_UNROLL for (int gap = 1; gap < lanes; gap *= 2)
+                merged.merge_lane(gap);
             if (own < end && lane == 0) merged.put(layer, token, first_head + head, four);
         }
     }

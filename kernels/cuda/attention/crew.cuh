@@ -18,7 +18,8 @@ struct Crew {
         if constexpr (Warps > 1) {
             __shared__ float2 board[kCrews * Warps][Count][32];
             const int warp = warp_index();
-            UNROLL for (int i = 0; i < Count; ++i) board[warp][i][lane_index()] = {two(i)[0], two(i)[1]};
+            UNROLL for (int i = 0; i < Count; ++i)
+                board[warp][i][lane_index()] = {two(i)[0], two(i)[1]};
             meet<Warps>(warp % kCrews);
             UNROLL for (int i = 0; i < Count; ++i) {
                 const auto of = [&](int other) { return board[warp ^ other * kCrews][i][lane_index()]; };

@@ -59,12 +59,15 @@ struct Layer {
             weights[i] = kind.norm.weight ? __ldg(kind.norm.weight + indices[i]) : 0.0f;
         }
         NO_UNROLL for (int split = 0; split < splits; ++split, from += split_stride) {
-            UNROLL for (int i = 0; i < Count; ++i) out[i] += indices[i] < kind.size ? from[indices[i]] : 0.0f;
+            UNROLL for (int i = 0; i < Count; ++i)
+                out[i] += indices[i] < kind.size ? from[indices[i]] : 0.0f;
         }
         if (!kind.norm.weight) return;
-        UNROLL for (float value : out) total += value * value;
+        UNROLL for (float value : out)
+            total += value * value;
         const float scale = kind.norm.scale(sum_lanes<32>(total));
-        UNROLL for (int i = 0; i < Count; ++i) out[i] *= weights[i] * scale;
+        UNROLL for (int i = 0; i < Count; ++i)
+            out[i] *= weights[i] * scale;
     }
 
     // A warp fetches and scales a head, rotates its first `pairs` pairs, and calls `put(pair, halves)` for each.
@@ -93,7 +96,8 @@ struct Layer {
 
     // Likewise for a whole query or key, which in a latent head has two sources.
     template <int Size, class Put>
-    INLINE void prepare(const Heads& kind, const Heads& tails, int token, int head, int position, float scale, Put put) const {
+    INLINE void prepare(const Heads& kind, const Heads& tails, int token, int head, int position, float scale,
+                        Put put) const {
         if constexpr (Size == kLatent) {
             rotate<kLatentValues>(kind, token, head, position, 0, scale, put);
             rotate<kLatentTail>(tails, token, head, position, rotated_pairs, scale,
@@ -120,9 +124,11 @@ struct Layer {
         if constexpr (Size != kLatent) {
             int indices[Size / 32];
             float fetched[Size / 32];
-            UNROLL for (int i = 0; i < Size / 32; ++i) indices[i] = 32 * i + lane_index();
+            UNROLL for (int i = 0; i < Size / 32; ++i)
+                indices[i] = 32 * i + lane_index();
             fetch(values, token, kv_head, indices, fetched);
-            UNROLL for (int i = 0; i < Size / 32; ++i) page->put_value(position % kPagePositions, indices[i], fetched[i]);
+            UNROLL for (int i = 0; i < Size / 32; ++i)
+                page->put_value(position % kPagePositions, indices[i], fetched[i]);
         }
     }
 

@@ -24,7 +24,8 @@ struct RunningAttention : Softmax<Own> {
     INLINE void start(int i, const uint32_t* query) {
         query += 8 * first_step + lane_in_quad();
         if (Own == 1) shared_query = query;
-        else UNROLL for (int half = 0; half < 2 * kSteps; ++half) queries[i][half / 2][half % 2] = query[4 * half];
+        else UNROLL
+            for (int half = 0; half < 2 * kSteps; ++half) queries[i][half / 2][half % 2] = query[4 * half];
     }
 
     // Takes in pages whose first position is `first`. Query `i` sees `window` positions, up to `last[i]`.
@@ -34,14 +35,19 @@ struct RunningAttention : Softmax<Own> {
         uint4 early_keys[kSteps], early_values[kSteps];
         if constexpr (Own == 1) {
             static_assert(Pages == 1);
-            UNROLL for (int step = 0; step < kSteps; ++step) early_keys[step] = pages->keys_at(first_step + step);
-            UNROLL for (int step = 0; step < kSteps; ++step) early_values[step] = pages->values_at(first_step + step);
+            UNROLL for (int step = 0; step < kSteps; ++step)
+                early_keys[step] = pages->keys_at(first_step + step);
+            UNROLL for (int step = 0; step < kSteps; ++step)
+                early_values[step] = pages->values_at(first_step + step);
             __syncwarp();  // Or some loads would be put off until others have arrived.
         }
         UNROLL for (int step = 0; step < kSteps; ++step) {
-            if (Own == 1) queries[0][step][0] = shared_query[8 * step], queries[0][step][1] = shared_query[8 * step + 4];
-            const Fragment query = {{{queries[0][step][0]}, {queries[Own - 1][step][0]},
-                                     {queries[0][step][1]}, {queries[Own - 1][step][1]}}};
+            if (Own == 1)
+                queries[0][step][0] = shared_query[8 * step], queries[0][step][1] = shared_query[8 * step + 4];
+            const Fragment query = {{{queries[0][step][0]},
+                                     {queries[Own - 1][step][0]},
+                                     {queries[0][step][1]},
+                                     {queries[Own - 1][step][1]}}};
             UNROLL for (int page = 0; page < Pages; ++page) {
                 const uint4 keys = Own == 1 ? early_keys[step] : pages[page].keys_at(first_step + step);
                 mma(scores[2 * page], query, keys.x, keys.y);
@@ -55,17 +61,19 @@ struct RunningAttention : Softmax<Own> {
         this->weigh(scores, first, [](int n) { return 8 * n + 2 * lane_in_quad(); }, last, window, powers, fades);
         if (this->any_fades(fades)) this->fade(sums, fades);
 
-        UNROLL for (int page = 0; page < Pages; ++page) UNROLL for (int step = 0; step < kSteps; ++step) {
-            const Pair front = {powers[0][2 * page]}, back = {powers[0][2 * page + 1]};
-            if constexpr (Own == 1) {
-                const uint4 values = early_values[step];
-                mma(sums[step], {{front, {0}, back, {0}}}, values.x, values.y);
-                mma(sums[step], {{{0}, front, {0}, back}}, values.z, values.w);
-            } else {
-                const uint4 values = pages[page].values_at(first_step + step);
-                const Fragment shares = {{front, {powers[1][2 * page]}, back, {powers[1][2 * page + 1]}}};
-                mma(sums[2 * step], shares, values.x, values.y);
-                mma(sums[2 * step + 1], shares, values.z, values.w);
+        UNROLL for (int page = 0; page < Pages; ++page) {
+            UNROLL for (int step = 0; step < kSteps; ++step) {
+                const Pair front = {powers[0][2 * page]}, back = {powers[0][2 * page + 1]};
+                if constexpr (Own == 1) {
+                    const uint4 values = early_values[step];
+                    mma(sums[step], {{front, {0}, back, {0}}}, values.x, values.y);
+                    mma(sums[step], {{{0}, front, {0}, back}}, values.z, values.w);
+                } else {
+                    const uint4 values = pages[page].values_at(first_step + step);
+                    const Fragment shares = {{front, {powers[1][2 * page]}, back, {powers[1][2 * page + 1]}}};
+                    mma(sums[2 * step], shares, values.x, values.y);
+                    mma(sums[2 * step + 1], shares, values.z, values.w);
+                }
             }
         }
     }
@@ -95,7 +103,8 @@ struct RunningAttention {
 
     INLINE void start(int, const uint32_t* halves) {
         halves += 8 * first_step + lane_in_quad();
-        UNROLL for (int half = 0; half < 2 * kSteps; ++half) query[half / 2][half % 2] = widen(halves[4 * half]);
+        UNROLL for (int half = 0; half < 2 * kSteps; ++half)
+            query[half / 2][half % 2] = widen(halves[4 * half]);
     }
 
     static INLINE float dot(float sum, const float2 (&a)[2], uint32_t front, uint32_t back) {
@@ -137,7 +146,10 @@ struct RunningAttention {
 
     INLINE void finish() {
         total[0] = sum_lanes<4>(total[0]);
-        UNROLL for (auto& two : sums) UNROLL for (float& sum : two) sum = sum_lanes<4>(sum);
+        UNROLL for (auto& two : sums) {
+            UNROLL for (float& sum : two)
+                sum = sum_lanes<4>(sum);
+        }
     }
 
     static INLINE bool leads_query() { return lane_index() == 0; }

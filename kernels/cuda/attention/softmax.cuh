@@ -7,7 +7,9 @@
 constexpr float kNoScore = -1e30f;
 
 // A query sees `window` positions, up to `last`.
-INLINE bool is_hidden(int position, int last, uint32_t window) { return static_cast<uint32_t>(last - position) >= window; }
+INLINE bool is_hidden(int position, int last, uint32_t window) {
+    return static_cast<uint32_t>(last - position) >= window;
+}
 
 // For scores as tensor cores leave them. A lane works for `Own` queries: the upper row of its quad, or both rows.
 template <int Own>
@@ -16,7 +18,8 @@ struct Softmax {
     float highest[Own], total[Own] = {};
 
     INLINE Softmax() {
-        UNROLL for (float& score : highest) score = kNoScore;
+        UNROLL for (float& score : highest)
+            score = kNoScore;
     }
 
     static INLINE int query_of(int i) { return quad_index() + 8 * i; }
@@ -28,13 +31,16 @@ struct Softmax {
     INLINE void weigh(float (&scores)[Count][4], int first, PairAt pair_at, const int (&last)[Own], int window,
                       uint32_t (&powers)[Own][Count], float (&fades)[Own]) {
         if (first + 8 * Count > last[0] + 1 || first <= last[Own - 1] - window) {
-            UNROLL for (int n = 0; n < Count; ++n) UNROLL for (int j = 0; j < 2 * Own; ++j) {
-                if (is_hidden(first + pair_at(n) + j % 2, last[j / 2], window)) scores[n][j] = minus_infinity();
+            UNROLL for (int n = 0; n < Count; ++n) {
+                UNROLL for (int j = 0; j < 2 * Own; ++j) {
+                    if (is_hidden(first + pair_at(n) + j % 2, last[j / 2], window)) scores[n][j] = minus_infinity();
+                }
             }
         }
         UNROLL for (int i = 0; i < Own; ++i) {
             float top = highest[i];
-            UNROLL for (auto& four : scores) top = fmaxf(top, fmaxf(four[2 * i], four[2 * i + 1]));
+            UNROLL for (auto& four : scores)
+                top = fmaxf(top, fmaxf(four[2 * i], four[2 * i + 1]));
             top = max_lanes<4>(top);
             fades[i] = power_of_two(highest[i] - top);
             highest[i] = top;
@@ -54,10 +60,14 @@ struct Softmax {
 
     template <int Count>
     static INLINE void fade(float (&sums)[Count][4], const float (&fades)[Own]) {
-        UNROLL for (auto& four : sums) UNROLL for (int j = 0; j < 4; ++j) four[j] *= fades[j / 2 % Own];
+        UNROLL for (auto& four : sums) {
+            UNROLL for (int j = 0; j < 4; ++j)
+                four[j] *= fades[j / 2 % Own];
+        }
     }
 
     INLINE void finish() {
-        UNROLL for (float& sum : total) sum = sum_lanes<4>(sum);
+        UNROLL for (float& sum : total)
+            sum = sum_lanes<4>(sum);
     }
 };

@@ -8,7 +8,9 @@ constexpr int kPromptThreads = 256;
 
 #if !HAS_WARPGROUPS
 
-template <int Size, class Warps = Crew<Size == kLatent ? 4 : Size == 512 ? 2 : 1>>
+template <int Size, class Warps = Crew<Size == kLatent ? 4
+                                       : Size == 512   ? 2
+                                                       : 1>>
 struct PromptWorker : RunningAttention<Size, 2, Warps> {
     using Sharing = Warps;
     static constexpr int kPages = Size == kLatent ? 2 : larger(1, smaller(4, (HAS_ASYNC_COPY ? 512 : 256) / Size));
@@ -37,13 +39,13 @@ struct PromptWorker : RunningAttention<Size, 2, Warps> {
 // - keys have a row for each position, and a step for each 16 values of the head;
 // - values have a row for each of the 64 values of a piece of the head, and a step for each page of each piece;
 // - a latent head's keys are read a second time, turned around, so that each of their tiles is a piece.
-template <int Size, class Warps = Crew<Size < 512 ? 1 : 2>>
-struct PromptWorker : Softmax<2> {
+template <int Size, class Warps = Crew<Size<512 ? 1 : 2>> struct PromptWorker : Softmax<2> {
     using Sharing = Warps;
     static constexpr int kPages = Size < 256 ? 4 : 2, kBlocksPerSm = Size == 64 ? 2 : 1;
     // The values of one stage are still being read when the next begins.
     static constexpr int kStages = Size == 512 ? 3 : 4, kAhead = kStages - 2;
-    static constexpr int kSteps = Size / 16 / Warps::kWarps, kPieces = smaller(Size, kLatentValues) / 64 / Warps::kWarps;
+    static constexpr int kSteps = Size / 16 / Warps::kWarps,
+                         kPieces = smaller(Size, kLatentValues) / 64 / Warps::kWarps;
     static constexpr int kKeyChunks = Size / 64 * kPages / 2;
     // In 16 bytes, as descriptors count.
     static constexpr int kKeyTile = 8 * kPages * kPagePositions, kValueTile = 8 * 64, kStep = 2;
@@ -69,7 +71,9 @@ struct PromptWorker : Softmax<2> {
 
     static INLINE const uint4* source(const Page<Size>* pages, int chunk) {
         const int step = threadIdx.x / 32 % 4, later = threadIdx.x / 128;
-        const auto in = [](const void* run, int row) { return static_cast<const uint4*>(run) + 2 * row + threadIdx.x % 2; };
+        const auto in = [](const void* run, int row) {
+            return static_cast<const uint4*>(run) + 2 * row + threadIdx.x % 2;
+        };
         if constexpr (Size != kLatent) {
             if (const int own = chunk - kKeyChunks; own >= 0) {
                 const int piece = (own / 2 * 4 + step) / kPages;
@@ -95,10 +99,12 @@ struct PromptWorker : Softmax<2> {
     }
 
     INLINE void start(int i, const uint32_t* query) {
-        UNROLL for (int own = 0; own < kSteps; ++own) UNROLL for (int half = 0; half < 2; ++half) {
-            const uint32_t halves = query[8 * step_of(own) + pair_at(half) / 2];
-            if constexpr (kRefetches) reinterpret_cast<uint32_t*>(&kept(own))[2 * half + i] = halves;
-            else queries[own].pairs[2 * half + i] = {halves};
+        UNROLL for (int own = 0; own < kSteps; ++own) {
+            UNROLL for (int half = 0; half < 2; ++half) {
+                const uint32_t halves = query[8 * step_of(own) + pair_at(half) / 2];
+                if constexpr (kRefetches) reinterpret_cast<uint32_t*>(&kept(own))[2 * half + i] = halves;
+                else queries[own].pairs[2 * half + i] = {halves};
+            }
         }
     }
 
@@ -122,33 +128,52 @@ struct PromptWorker : Softmax<2> {
         warpgroup_commit();
         go_on();
         await_sums();
-        UNROLL for (auto& four : scores) UNROLL for (float& score : four) pin(score);
+        UNROLL for (auto& four : scores) {
+            UNROLL for (float& score : four)
+                pin(score);
+        }
         Warps::template add_up<4 * kPages>([&](int i) { return &scores[i / 2][i % 2 * 2]; });
 
         uint32_t powers[2][2 * kPages];
         float fades[2];
         weigh(scores, first, pair_at, last, window, powers, fades);
-        if (any_fades(fades)) UNROLL for (auto& piece : sums) fade(piece, fades);
+        if (any_fades(fades)) {
+            UNROLL for (auto& piece : sums)
+                fade(piece, fades);
+        }
 
-        UNROLL for (auto& row : powers) UNROLL for (uint32_t& two : row) pin(two);
+        UNROLL for (auto& row : powers) {
+            UNROLL for (uint32_t& two : row)
+                pin(two);
+        }
         pin_sums();
         warpgroup_begin();
-        UNROLL for (int page = 0; page < kPages; ++page) UNROLL for (int piece = 0; piece < kPieces; ++piece) {
-            const Fragment shares = {{{powers[0][2 * page]}, {powers[1][2 * page]},
-                                      {powers[0][2 * page + 1]}, {powers[1][2 * page + 1]}}};
-            if constexpr (Size == kLatent) {
-                const int tile = member * kPieces + piece;
-                warpgroup_mma<kTurned>(sums[piece], shares, tiles + (tile * kKeyTile + 8 * kPagePositions * page));
-            } else {
-                const int step = piece * kPages + page, tile = member * kPieces * kPages / 4 + step / 4;
-                warpgroup_mma(sums[piece], shares, tiles + (Size / 64 * kKeyTile + tile * kValueTile + step % 4 * kStep));
+        UNROLL for (int page = 0; page < kPages; ++page) {
+            UNROLL for (int piece = 0; piece < kPieces; ++piece) {
+                const Fragment shares = {{{powers[0][2 * page]},
+                                          {powers[1][2 * page]},
+                                          {powers[0][2 * page + 1]},
+                                          {powers[1][2 * page + 1]}}};
+                if constexpr (Size == kLatent) {
+                    const int tile = member * kPieces + piece;
+                    warpgroup_mma<kTurned>(sums[piece], shares, tiles + (tile * kKeyTile + 8 * kPagePositions * page));
+                } else {
+                    const int step = piece * kPages + page, tile = member * kPieces * kPages / 4 + step / 4;
+                    warpgroup_mma(sums[piece], shares,
+                                  tiles + (Size / 64 * kKeyTile + tile * kValueTile + step % 4 * kStep));
+                }
             }
         }
         warpgroup_commit();
     }
 
     INLINE void pin_sums() {
-        UNROLL for (auto& piece : sums) UNROLL for (auto& four : piece) UNROLL for (float& sum : four) pin(sum);
+        UNROLL for (auto& piece : sums) {
+            UNROLL for (auto& four : piece) {
+                UNROLL for (float& sum : four)
+                    pin(sum);
+            }
+        }
     }
 
     INLINE void await_sums() {
@@ -163,9 +188,11 @@ struct PromptWorker : Softmax<2> {
 
     template <class Put>
     INLINE void for_each_sum(int i, Put put) const {
-        UNROLL for (int piece = 0; piece < kPieces; ++piece) UNROLL for (int n = 0; n < 8; ++n) {
-            const int index = Size == kLatent ? pair_at(n) : 8 * n + 2 * lane_in_quad();
-            put(64 * (member * kPieces + piece) + index, sums[piece][n][2 * i], sums[piece][n][2 * i + 1]);
+        UNROLL for (int piece = 0; piece < kPieces; ++piece) {
+            UNROLL for (int n = 0; n < 8; ++n) {
+                const int index = Size == kLatent ? pair_at(n) : 8 * n + 2 * lane_in_quad();
+                put(64 * (member * kPieces + piece) + index, sums[piece][n][2 * i], sums[piece][n][2 * i + 1]);
+            }
         }
     }
 };

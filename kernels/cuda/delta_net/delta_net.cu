@@ -23,7 +23,8 @@ struct DeltaStep : Shape {
             NO_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
                 prefetch(net.remembered(place.sequence, tap, slot), kHeadSize * sizeof(float));
             }
-            prefetch(warp == 0 ? net.norm.weight : net.decay_rates + head / 4 * 4, warp == 0 ? kHeadSize * sizeof(float) : 16);
+            prefetch(warp == 0 ? net.norm.weight : net.decay_rates + head / 4 * 4,
+                     warp == 0 ? kHeadSize * sizeof(float) : 16);
         }
         take_turn();
 
@@ -67,7 +68,8 @@ struct DeltaMix : Shape {
     static INLINE void run(const Span& a) {
         take_turn();
         const int index = blockIdx.x, slot = blockIdx.y * kRows + warp_index();
-        if (slot < a.net.slots()) a.net.mix(a.first_token + index, a.place_of(index), index, slot, a.mixed_of(index, slot));
+        if (slot < a.net.slots())
+            a.net.mix(a.first_token + index, a.place_of(index), index, slot, a.mixed_of(index, slot));
     }
 };
 
@@ -98,7 +100,9 @@ struct DeltaRecur : Shape {
                 const float4* const start = a.mixed_of(min(i * kTokens + at / per_token, a.tokens - 1), slots[kind]);
                 return reinterpret_cast<const uint4*>(start) + (kind < 2 ? 0 : first_pair) + at % per_token;
             },
-            [&](uint32_t i, int chunk) { return reinterpret_cast<uint4*>(stages + i % 2) + chunk * kThreads + threadIdx.x; },
+            [&](uint32_t i, int chunk) {
+                return reinterpret_cast<uint4*>(stages + i % 2) + chunk * kThreads + threadIdx.x;
+            },
             [](int) {},
             [&](int i, auto go_on) {
                 __syncthreads();
@@ -110,11 +114,13 @@ struct DeltaRecur : Shape {
                     float2 terms[Columns::kLanes];
                     UNROLL for (int j = 0; j < Columns::kLanes; ++j) {
                         const Update idle = {{}, 1.0f, 0.0f}, update = stage.updates[first + j][own_pair];
-                        terms[j] = columns.advance(stage.queries[first + j], stage.keys[first + j], first + j < count ? update : idle);
+                        terms[j] = columns.advance(stage.queries[first + j], stage.keys[first + j],
+                                                   first + j < count ? update : idle);
                     }
                     const int own = first + Columns::lane();
                     const float2 two = Columns::add_up_each(terms);
-                    if (own < count) reinterpret_cast<float2*>(a.result_of(i * kTokens + own, head))[first_pair + own_pair] = two;
+                    if (own < count)
+                        reinterpret_cast<float2*>(a.result_of(i * kTokens + own, head))[first_pair + own_pair] = two;
                 }
             });
         columns.store();

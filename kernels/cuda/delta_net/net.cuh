@@ -54,17 +54,21 @@ struct Net {
         UNROLL for (int age = 0; age < kTaps; ++age) {
             seen[age] = {};
             if (age <= earlier) seen[age] = projected(token - age, slot);
-            else if (age <= place.position) seen[age] = remembered(place.sequence, place.position - age, slot)[lane_index()];
+            else if (age <= place.position)
+                seen[age] = remembered(place.sequence, place.position - age, slot)[lane_index()];
         }
-        const auto channel = [&](int i, float float4::*member) {
+        const auto channel = [&](int i, float float4::* member) {
             const float4 tap = __ldg(taps + kHeadSize * slot + 4 * lane_index() + i);
-            return silu(tap.x * seen[3].*member + tap.y * seen[2].*member + tap.z * seen[1].*member + tap.w * seen[0].*member);
+            return silu(tap.x * seen[3].*member + tap.y * seen[2].*member + tap.z * seen[1].*member +
+                        tap.w * seen[0].*member);
         };
-        const float4 mixed = {channel(0, &float4::x), channel(1, &float4::y), channel(2, &float4::z), channel(3, &float4::w)};
+        const float4 mixed = {channel(0, &float4::x), channel(1, &float4::y), channel(2, &float4::z),
+                              channel(3, &float4::w)};
 
         const int head = slot - 2 * key_heads;
         if (head < 0) {
-            const float scale = rsqrtf((sum_lanes<32>(squares(mixed)) + norm.epsilon) * (slot < key_heads ? kHeadSize : 1));
+            const float scale =
+                rsqrtf((sum_lanes<32>(squares(mixed)) + norm.epsilon) * (slot < key_heads ? kHeadSize : 1));
             out[lane_index()] = mixed * scale;
         } else {
             const float strength = sigmoid(row(token)[strengths_at + head]), raw = row(token)[decays_at + head];
@@ -101,7 +105,8 @@ struct Columns {
     }
 
     INLINE void store() const {
-        UNROLL for (int i = 0; i < 2 * kFours; ++i) home[kLanes * i] = values[i / kFours][i % kFours];
+        UNROLL for (int i = 0; i < 2 * kFours; ++i)
+            home[kLanes * i] = values[i / kFours][i % kFours];
     }
 
     static INLINE int lane() { return threadIdx.x % kLanes; }
@@ -111,22 +116,26 @@ struct Columns {
         const float2 recalled = add_up(times(key));
         const float changes[2] = {update.value.x - update.forgetting * recalled.x,
                                   update.value.y - update.forgetting * recalled.y};
-        UNROLL for (int i = 0; i < kFours; ++i) UNROLL for (int column = 0; column < 2; ++column) {
-            // The decay needs no sum, so it is done while the lanes add up.
-            const float4 kept = values[column][i] * update.decay, k = key[kLanes * i + lane()];
-            const float change = changes[column];
-            values[column][i] = {fmaf(k.x, change, kept.x), fmaf(k.y, change, kept.y), fmaf(k.z, change, kept.z),
-                                 fmaf(k.w, change, kept.w)};
+        UNROLL for (int i = 0; i < kFours; ++i) {
+            UNROLL for (int column = 0; column < 2; ++column) {
+                // The decay needs no sum, so it is done while the lanes add up.
+                const float4 kept = values[column][i] * update.decay, k = key[kLanes * i + lane()];
+                const float change = changes[column];
+                values[column][i] = {fmaf(k.x, change, kept.x), fmaf(k.y, change, kept.y), fmaf(k.z, change, kept.z),
+                                     fmaf(k.w, change, kept.w)};
+            }
         }
         return times(query);
     }
 
     INLINE float2 times(const float4* vector) const {
         float sums[2][2] = {};  // Two chains for each column, so that neither waits for its last step.
-        UNROLL for (int i = 0; i < kFours; ++i) UNROLL for (int column = 0; column < 2; ++column) {
-            const float4 a = vector[kLanes * i + lane()], b = values[column][i];
-            float& sum = sums[column][i % 2];
-            sum = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+        UNROLL for (int i = 0; i < kFours; ++i) {
+            UNROLL for (int column = 0; column < 2; ++column) {
+                const float4 a = vector[kLanes * i + lane()], b = values[column][i];
+                float& sum = sums[column][i % 2];
+                sum = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+            }
         }
         return {sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]};
     }
@@ -135,8 +144,10 @@ struct Columns {
 
     // For as many tokens as lanes, with far fewer shuffles: each lane gets the sums of one.
     static INLINE float2 add_up_each(float2 (&terms)[kLanes]) {
-        UNROLL for (int gap = kLanes / 2; gap > 0; gap /= 2) UNROLL for (int i = 0; i < gap; ++i) {
-            terms[i] = {trade(terms[i].x, terms[i + gap].x, gap), trade(terms[i].y, terms[i + gap].y, gap)};
+        UNROLL for (int gap = kLanes / 2; gap > 0; gap /= 2) {
+            UNROLL for (int i = 0; i < gap; ++i) {
+                terms[i] = {trade(terms[i].x, terms[i + gap].x, gap), trade(terms[i].y, terms[i + gap].y, gap)};
+            }
         }
         return terms[0];
     }

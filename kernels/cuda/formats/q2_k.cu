@@ -30,7 +30,8 @@ struct NibbleScalesAndMinimums {
 
     template <class Format>
     INLINE void pack(const Source<Format>& source, Head& head) {
-        if (lane_in_quad() == 0 && source.slice() == 0) head.units[quad_index()] = {source.halves(0, 80), source.halves(0, 82)};
+        if (lane_in_quad() == 0 && source.slice() == 0)
+            head.units[quad_index()] = {source.halves(0, 80), source.halves(0, 82)};
         numbers.pack(source, [](const uint8_t* block, int i) -> uint32_t { return block[i / 16]; });
     }
 };

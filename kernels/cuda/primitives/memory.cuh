@@ -12,7 +12,8 @@ INLINE void prefetch(const void* from, int bytes) {
 #if HAS_OVERLAP
     if (lane_index() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #else
-    for (int at = 128 * lane_index(); at < bytes; at += 128 * 32) asm volatile("prefetch.global.L2 [%0];" ::"l"(address + at));
+    for (int at = 128 * lane_index(); at < bytes; at += 128 * 32)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(address + at));
 #endif
 }
 
@@ -24,9 +25,9 @@ struct Origin {
     INLINE Origin(const uint4* from, bool is_needed = true) : at(from), needed(is_needed) {}
 };
 
-// Calls `use(i, go_on)` for each of `count` stages, once this thread has copied its share of that stage: it moves `Chunks`
-// times 16 bytes from `from(i, chunk)` to `to(i, chunk)`, and starts whatever else `also(i)` fetches. Copies run
-// `Ahead` stages in front. `use` begins with a barrier, and later calls `go_on()` to start the next of them.
+// Calls `use(i, go_on)` for each of `count` stages, once this thread has copied its share of that stage: it moves
+// `Chunks` times 16 bytes from `from(i, chunk)` to `to(i, chunk)`, and starts whatever else `also(i)` fetches. Copies
+// run `Ahead` stages in front. `use` begins with a barrier, and later calls `go_on()` to start the next of them.
 template <int Chunks, int Ahead, class From, class To, class Also, class Use>
 INLINE void pipeline(int count, From from, To to, Also also, Use use);
 
@@ -42,12 +43,14 @@ template <int Chunks, int Ahead, class From, class To, class Also, class Use>
 INLINE void pipeline(int count, From from, To to, Also also, Use use) {
     const auto start = [&](int stage) {
         if (stage < count) {
-            UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) start_copy(to(stage, chunk), from(stage, chunk));
+            UNROLL for (int chunk = 0; chunk < Chunks; ++chunk)
+                start_copy(to(stage, chunk), from(stage, chunk));
             also(stage);
         }
         asm volatile("cp.async.commit_group;" ::: "memory");
     };
-    NO_UNROLL for (int stage = 0; stage < Ahead; ++stage) start(stage);
+    NO_UNROLL for (int stage = 0; stage < Ahead; ++stage)
+        start(stage);
     NO_UNROLL for (int stage = 0; stage < count; ++stage) {
         asm volatile("cp.async.wait_group %0;" ::"n"(Ahead - 1) : "memory");
         use(stage, [&] { start(stage + Ahead); });
@@ -66,15 +69,18 @@ template <int Chunks, int Ahead, class From, class To, class Also, class Use>
 INLINE void pipeline(int count, From from, To to, Also also, Use use) {
     static_assert(Ahead == 1, "registers hold one stage");
     also(0);
-    UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) land(to(0, chunk), *Origin(from(0, chunk)).at);
+    UNROLL for (int chunk = 0; chunk < Chunks; ++chunk)
+        land(to(0, chunk), *Origin(from(0, chunk)).at);
     NO_UNROLL for (int stage = 0; stage < count; ++stage) {
         const int next = min(stage + 1, count - 1);
         uint4 held[Chunks];
         use(stage, [&] {
-            UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) held[chunk] = *Origin(from(next, chunk)).at;
+            UNROLL for (int chunk = 0; chunk < Chunks; ++chunk)
+                held[chunk] = *Origin(from(next, chunk)).at;
             also(next);
         });
-        UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) land(to(stage + 1, chunk), held[chunk]);
+        UNROLL for (int chunk = 0; chunk < Chunks; ++chunk)
+            land(to(stage + 1, chunk), held[chunk]);
     }
 }
 

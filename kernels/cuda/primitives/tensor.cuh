@@ -16,7 +16,8 @@ INLINE uint32_t transposed(uint32_t halves) {
     return halves;
 #else
     const int from = 8 * lane_in_quad() + quad_index() / 2;
-    return __byte_perm(__shfl_sync(kAllLanes, halves, from), __shfl_sync(kAllLanes, halves, from + 4), quad_index() % 2 ? 0x7632 : 0x5410);
+    return __byte_perm(__shfl_sync(kAllLanes, halves, from), __shfl_sync(kAllLanes, halves, from + 4),
+                       quad_index() % 2 ? 0x7632 : 0x5410);
 #endif
 }
 
@@ -68,41 +69,45 @@ enum Manner { kPlain, kFresh, kTurned };
 
 // Starts what `mma` does, for four warps at once and for a whole tile of columns.
 INLINE void warpgroup_mma(float (&sums)[2][4], const Fragment& a, uint64_t b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 {"
-                 "%0, %1, %2, %3, %4, %5, %6, %7"
-                 "}, {%8, %9, %10, %11}, %12, 1, 1, 1, 0;"
-                 : SUMS_8(0)
-                 : OPERANDS);
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7"
+        "}, {%8, %9, %10, %11}, %12, 1, 1, 1, 0;"
+        : SUMS_8(0)
+        : OPERANDS);
 }
 
 template <Manner How = kPlain>
 INLINE void warpgroup_mma(float (&sums)[4][4], const Fragment& a, uint64_t b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {"
-                 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-                 "}, {%16, %17, %18, %19}, %20, %21, 1, 1, %22;"
-                 : SUMS_8(0), SUMS_8(2)
-                 : OPERANDS, "n"(int{How != kFresh}), "n"(int{How == kTurned}));
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+        "}, {%16, %17, %18, %19}, %20, %21, 1, 1, %22;"
+        : SUMS_8(0), SUMS_8(2)
+        : OPERANDS, "n"(int{How != kFresh}), "n"(int{How == kTurned}));
 }
 
 template <Manner How = kPlain>
 INLINE void warpgroup_mma(float (&sums)[8][4], const Fragment& a, uint64_t b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {"
-                 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-                 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;"
-                 : SUMS_32(0)
-                 : OPERANDS, "n"(int{How != kFresh}), "n"(int{How == kTurned}));
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+        "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;"
+        : SUMS_32(0)
+        : OPERANDS, "n"(int{How != kFresh}), "n"(int{How == kTurned}));
 }
 
 INLINE void warpgroup_mma(float (&sums)[16][4], const Fragment& a, uint64_t b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
-                 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-                 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-                 "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-                 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
-                 : SUMS_32(0), SUMS_32(8)
-                 : OPERANDS);
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+        "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
+        : SUMS_32(0), SUMS_32(8)
+        : OPERANDS);
 }
 
 #undef SUMS_4

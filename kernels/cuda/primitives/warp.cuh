@@ -17,13 +17,15 @@ INLINE int lane_in_quad() { return threadIdx.x % 4; }
 // Over each aligned run of `Lanes` lanes, all of which get the result.
 template <int Lanes>
 INLINE float sum_lanes(float value) {
-    UNROLL for (int gap = 1; gap < Lanes; gap *= 2) value += __shfl_xor_sync(kAllLanes, value, gap);
+    UNROLL for (int gap = 1; gap < Lanes; gap *= 2)
+        value += __shfl_xor_sync(kAllLanes, value, gap);
     return value;
 }
 
 template <int Lanes>
 INLINE float max_lanes(float value) {
-    UNROLL for (int gap = 1; gap < Lanes; gap *= 2) value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, gap));
+    UNROLL for (int gap = 1; gap < Lanes; gap *= 2)
+        value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, gap));
     return value;
 }
 
@@ -43,7 +45,8 @@ INLINE uint32_t highest_of_warp(uint32_t value) {
 #if __CUDA_ARCH__ >= 800
     return __reduce_max_sync(kAllLanes, value);
 #else
-    UNROLL for (int gap = 1; gap < 32; gap *= 2) value = max(value, __shfl_xor_sync(kAllLanes, value, gap));
+    UNROLL for (int gap = 1; gap < 32; gap *= 2)
+        value = max(value, __shfl_xor_sync(kAllLanes, value, gap));
     return value;
 #endif
 }

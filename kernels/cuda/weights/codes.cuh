@@ -35,7 +35,7 @@ struct LinearCodes : PlainCodes {
 };
 
 template <int Bits, int Zero>
-struct LinearCodes<Bits, Zero, true> : LinearCodes<Bits < 4 ? 2 : 4, Zero> {
+    struct LinearCodes<Bits, Zero, true> : LinearCodes < Bits<4 ? 2 : 4, Zero> {
     static constexpr int kLowBits = Bits < 4 ? 2 : 4;
     using Low = LinearCodes<kLowBits, Zero>;
     Plane<Bits - kLowBits> high;
@@ -79,7 +79,8 @@ struct TableCodes : PlainCodes {
             const int shift = pair % 4 / 2 * 16;
             const uint32_t within = (word & 0x77777777) >> shift;
             const uint32_t which = insert_masked(word >> 1, 0x44444444, 0x32103210) >> shift;
-            const uint32_t values = permute(permute(table(0), table(1), within), permute(table(2), table(3), within), which);
+            const uint32_t values =
+                permute(permute(table(0), table(1), within), permute(table(2), table(3), within), which);
             return spread_bytes(values, pair % 2 * 2, pair % 2 * 2 + 1, rest);
         }
     };

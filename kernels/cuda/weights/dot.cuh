@@ -27,7 +27,8 @@ template <class Format>
 INLINE float2 Item<Format>::dot(const uint8_t* weights, const Half* input, const float* input_sums) {
     const Format& tile = *reinterpret_cast<const Format*>(weights);
     typename Format::Codes::Slice codes[kOwnSlices];
-    UNROLL for (int i = 0; i < kOwnSlices; ++i) codes[i] = tile.parts[i].codes.load();
+    UNROLL for (int i = 0; i < kOwnSlices; ++i)
+        codes[i] = tile.parts[i].codes.load();
     const auto scales = Format::Scales::load(tile, tile.parts[lane_in_quad()]);
 
     constexpr int kTogether = Format::Scales::kGroup / 16;
@@ -37,7 +38,8 @@ INLINE float2 Item<Format>::dot(const uint8_t* weights, const Half* input, const
         float sums[4] = {};
         UNROLL for (int i = step; i < step + kTogether; ++i) {
             Fragment bare;
-            UNROLL for (int j = 0; j < 4; ++j) bare.pairs[j] = Format::bare(codes[i / kSteps], i % kSteps * 4 + j);
+            UNROLL for (int j = 0; j < 4; ++j)
+                bare.pairs[j] = Format::bare(codes[i / kSteps], i % kSteps * 4 + j);
             mma(sums, bare, i % 2 ? b.z : b.x, i % 2 ? b.w : b.y);
         }
         if (step / kSteps == lane_in_quad()) by_step[step % kSteps] = {sums[step / 2 % 2], sums[2 + step / 2 % 2]};
@@ -52,7 +54,8 @@ template <class Format>
 INLINE float2 Item<Format>::dot(const uint8_t* weights, const Half* input, const float*) {
     const Format& tile = *reinterpret_cast<const Format*>(weights);
     typename Format::Slice slices[kOwnSlices];
-    UNROLL for (int i = 0; i < kOwnSlices; ++i) slices[i] = Format::load(tile, tile.parts[i]);
+    UNROLL for (int i = 0; i < kOwnSlices; ++i)
+        slices[i] = Format::load(tile, tile.parts[i]);
 
     float sums[2] = {};
     UNROLL for (int pair = 0; pair < kOwnSlices * 16; ++pair) {

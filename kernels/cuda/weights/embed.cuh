@@ -30,8 +30,8 @@ struct Embed : Shape {
 
         const Format& tile = a.tiles[static_cast<size_t>(token.id / kTileRows) * gridDim.y + blockIdx.y];
         const auto slice = Format::load(tile, tile.parts[warp_index()]);
-        float* const out =
-            a.residual + (static_cast<size_t>(blockIdx.x) * gridDim.y + blockIdx.y) * kTileColumns + warp_index() * kSliceColumns;
+        float* const out = a.residual + (static_cast<size_t>(blockIdx.x) * gridDim.y + blockIdx.y) * kTileColumns +
+                           warp_index() * kSliceColumns;
         UNROLL for (int pair = 0; pair < 4 * kSteps; ++pair) {
             const float2 values = Format::decode(slice, pair).floats();
             if (quad_index() + pair % 2 * 8 == token.id % kTileRows) {

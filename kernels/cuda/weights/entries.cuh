@@ -72,7 +72,8 @@ struct Indices {
         uint32_t tail = 0;
         NO_UNROLL for (int quad = 7; quad >= 0; --quad) {
             tail = tail << Bits | static_cast<uint32_t>(first >> (64 - Bits));
-            first = first << Bits | Format::entry(source.block(quad % 2, 0), source.index(column_of(first_pair_of(quad), 0)));
+            first = first << Bits |
+                    Format::entry(source.block(quad % 2, 0), source.index(column_of(first_pair_of(quad), 0)));
         }
         put(first), put(tail), put(static_cast<uint16_t>(tail)), put(static_cast<uint8_t>(tail >> (Bits & 2) * 8));
     }
@@ -107,7 +108,8 @@ struct SignedEntries {
         const auto widened = [&](uint32_t nibbles) { return permute(levels.x, levels.y, nibbles); };
         NO_UNROLL for (int i = threadIdx.x; i < Book.kQuads / 4; i += blockDim.x) {
             const uint2 four = reinterpret_cast<const uint2*>(Book.quads)[i];
-            reinterpret_cast<uint4*>(table())[i] = {widened(four.x), widened(four.x >> 16), widened(four.y), widened(four.y >> 16)};
+            reinterpret_cast<uint4*>(table())[i] = {widened(four.x), widened(four.x >> 16), widened(four.y),
+                                                    widened(four.y >> 16)};
         }
     }
 
@@ -116,7 +118,9 @@ struct SignedEntries {
         uint32_t sign_bits;
 
         INLINE uint32_t magnitudes(int pair) const { return entries.look_up(table(), quad_of(pair)); }
-        INLINE uint32_t bits(int pair, uint32_t rest) const { return spread_bytes(magnitudes(pair), pair & 2, (pair & 2) + 1, rest); }
+        INLINE uint32_t bits(int pair, uint32_t rest) const {
+            return spread_bytes(magnitudes(pair), pair & 2, (pair & 2) + 1, rest);
+        }
 
         // In bits 15 and 31.
         INLINE uint32_t signs(int pair) const { return sign_bits << (quad_of(pair) + (pair & 2) * 4); }

@@ -20,18 +20,21 @@ struct Feed {
     // The warp's stages start at stage `first` of `shared`. `row(i)` is the first tile of each of its rows.
     template <class Row>
     INLINE Feed(void* shared, int first, Row row) : stages(static_cast<Staged*>(shared) + first * RowTiles) {
-        UNROLL for (int i = 0; i < RowTiles; ++i) rows[i] = row(i);
+        UNROLL for (int i = 0; i < RowTiles; ++i)
+            rows[i] = row(i);
     }
 
     // Asks for some slices early.
     INLINE void ask_for(int first, int end) const {
         const int tiles = divide_up(end, kSlices) - first / kSlices;
-        UNROLL for (const Format* row : rows) prefetch(row + first / kSlices, tiles * sizeof(Format));
+        UNROLL for (const Format* row : rows)
+            prefetch(row + first / kSlices, tiles * sizeof(Format));
     }
 
 #if HAS_ASYNC_COPY
     INLINE void fetch(uint32_t slice, int stage) {
-        constexpr uint32_t kChunks = sizeof(Staged) / 16, kPartChunks = sizeof(Part) / 16, kTileChunks = sizeof(Format) / 16;
+        constexpr uint32_t kChunks = sizeof(Staged) / 16, kPartChunks = sizeof(Part) / 16,
+                           kTileChunks = sizeof(Format) / 16;
         UNROLL for (uint32_t first = 0; first < kChunks; first += 32) {
             const uint32_t chunk = first + lane_index();
             const bool in_part = chunk + kPartChunks >= kChunks;

@@ -1,6 +1,7 @@
 // A matrix times many tokens. Grid: blocks of tokens × blocks of rows × splits of the columns.
 //
-// Each warp has rows of its own, which it decodes in registers, and all share the activations. Each split stores its own sums, which whoever reads them adds up.
+// Each warp has rows of its own, which it decodes in registers, and all share the activations. Each split stores its
+// own sums, which whoever reads them adds up.
 #pragma once
 
 #include "activations.cuh"
@@ -18,8 +19,10 @@ struct Matmul : Shape {
 
     // As many stages as fit, since few tokens need many bytes of weights in flight.
     static constexpr int kAlignment = 1024, kStageBytes = sizeof(Stage) + Warps * Rows::kStageBytes;
-    static constexpr int kFitting = (SHARED_LIMIT / BlocksPerSm - kAlignment - 2048 - Format::kTableBytes) / kStageBytes;
-    static constexpr int kAhead = HAS_ASYNC_COPY ? larger(1, smaller(kFitting - Sums::kStagesInUse, Tokens < 128 ? 6 : 2)) : 1;
+    static constexpr int kFitting =
+        (SHARED_LIMIT / BlocksPerSm - kAlignment - 2048 - Format::kTableBytes) / kStageBytes;
+    static constexpr int kAhead =
+        HAS_ASYNC_COPY ? larger(1, smaller(kFitting - Sums::kStagesInUse, Tokens < 128 ? 6 : 2)) : 1;
     static constexpr int kStages = kAhead + Sums::kStagesInUse, kSharedBytes = kStages * kStageBytes + kAlignment;
 
     struct Arguments {
@@ -61,7 +64,9 @@ struct Matmul : Shape {
 
         if (threadIdx.x < Tokens) {
             const int token = blockIdx.x / a.heads * Tokens + threadIdx.x;
-            output_rows[threadIdx.x] = a.block_rows ? a.block_rows[token] : token < a.tokens ? token * a.heads + expert : -1;
+            output_rows[threadIdx.x] = a.block_rows       ? a.block_rows[token]
+                                       : token < a.tokens ? token * a.heads + expert
+                                                          : -1;
         }
         __syncthreads();
         const auto token_of = [](int chunk) -> int { return (chunk * kThreads + threadIdx.x) / 8; };
@@ -76,17 +81,23 @@ struct Matmul : Shape {
         Sums product;
         pipeline<kChunks, kAhead>(
             end - first,
-            [&](uint32_t i, int chunk) { return Origin(reinterpret_cast<const uint4*>(a.input) + (sources[chunk] + 8 * i), needed[chunk]); },
-            [&](uint32_t i, int chunk) { return Sums::destination(stages[i % kStages], token_of(chunk), threadIdx.x % 8); },
+            [&](uint32_t i, int chunk) {
+                return Origin(reinterpret_cast<const uint4*>(a.input) + (sources[chunk] + 8 * i), needed[chunk]);
+            },
+            [&](uint32_t i, int chunk) {
+                return Sums::destination(stages[i % kStages], token_of(chunk), threadIdx.x % 8);
+            },
             [&](uint32_t i) { rows.fetch(first + i, i % kStages); },
             [&](uint32_t i, auto go_on) {
                 Sums::await_stage();
                 typename Format::Slice slices[RowTiles];
-                UNROLL for (int tile = 0; tile < RowTiles; ++tile) slices[tile] = rows.take(tile, i % kStages);
+                UNROLL for (int tile = 0; tile < RowTiles; ++tile)
+                    slices[tile] = rows.take(tile, i % kStages);
                 UNROLL for (int step = 0; step < kSteps; ++step) {
                     if (step == Sums::kIdleStep) go_on();
                     Fragment weights[RowTiles];
-                    UNROLL for (int tile = 0; tile < RowTiles; ++tile) weights[tile] = decode_step<Format>(slices[tile], step);
+                    UNROLL for (int tile = 0; tile < RowTiles; ++tile)
+                        weights[tile] = decode_step<Format>(slices[tile], step);
                     product.add(weights, stages[i % kStages], step);
                 }
             });
@@ -99,9 +110,13 @@ struct Matmul : Shape {
 
     static INLINE void add_bias(const Arguments& a, Sums& product, int expert, int first_tile) {
         UNROLL for (int tile = 0; tile < RowTiles; ++tile) {
-            const float* const bias = a.bias + (expert * a.row_tiles + min(first_tile + tile, a.row_tiles - 1)) * kTileRows;
+            const float* const bias =
+                a.bias + (expert * a.row_tiles + min(first_tile + tile, a.row_tiles - 1)) * kTileRows;
             const float rows[2] = {bias[quad_index()], bias[quad_index() + 8]};
-            UNROLL for (auto& four : product.sums[tile]) UNROLL for (int i = 0; i < 4; ++i) four[i] += rows[i / 2];
+            UNROLL for (auto& four : product.sums[tile]) {
+                UNROLL for (int i = 0; i < 4; ++i)
+                    four[i] += rows[i / 2];
+            }
         }
     }
 
@@ -109,12 +124,14 @@ struct Matmul : Shape {
     template <class Element, class Put>
     static INLINE void for_each(const Arguments& a, const Sums& product, int first_tile, const int* output_rows,
                                 Element* output, Put put) {
-        UNROLL for (int n = 0; n < Tokens / 8; ++n) UNROLL for (int i = 0; i < 2; ++i) {
-            const int row = output_rows[8 * n + 2 * lane_in_quad() + i];
-            UNROLL for (int tile = 0; tile < RowTiles; ++tile) {
-                if (row < 0 || first_tile + tile >= a.row_tiles) continue;
-                put(output + static_cast<int64_t>(row) * a.output_stride, tile, product.sums[tile][n][i],
-                    product.sums[tile][n][2 + i]);
+        UNROLL for (int n = 0; n < Tokens / 8; ++n) {
+            UNROLL for (int i = 0; i < 2; ++i) {
+                const int row = output_rows[8 * n + 2 * lane_in_quad() + i];
+                UNROLL for (int tile = 0; tile < RowTiles; ++tile) {
+                    if (row < 0 || first_tile + tile >= a.row_tiles) continue;
+                    put(output + static_cast<int64_t>(row) * a.output_stride, tile, product.sums[tile][n][i],
+                        product.sums[tile][n][2 + i]);
+                }
             }
         }
     }
@@ -128,7 +145,8 @@ struct Matmul : Shape {
 
     static INLINE void store(const Arguments& a, const Sums& product, int first_tile, const int* output_rows) {
         const int first_row = first_tile * kTileRows + quad_index();
-        float* const output = static_cast<float*>(a.output) + static_cast<int64_t>(blockIdx.z) * a.split_stride + first_row;
+        float* const output =
+            static_cast<float*>(a.output) + static_cast<int64_t>(blockIdx.z) * a.split_stride + first_row;
         for_each(a, product, first_tile, output_rows, output, [&](float* out, int tile, float upper, float lower) {
             out[kTileRows * tile] = upper;
             out[kTileRows * tile + 8] = lower;

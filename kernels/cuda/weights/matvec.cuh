@@ -23,13 +23,15 @@ struct MatvecBase : Shape {
     // Leaves the sums of the item at `weights`.
     template <class Of, class Space>
     static INLINE void multiply(const Unit& unit, const Space& space, int item, const uint8_t* weights) {
-        const int column = unit.per_part.quotient(item) * unit.phase.columns + unit.per_row.remainder(item) * Item<Of>::kColumns;
+        const int column =
+            unit.per_part.quotient(item) * unit.phase.columns + unit.per_row.remainder(item) * Item<Of>::kColumns;
         const float2 rows = Item<Of>::dot(weights, space.input + column, space.input_sums + column / 16);
         if (lane_in_quad() == 0) space.sums[8 * item + quad_index()] = rows;
     }
 
     static INLINE void ask_for_norm(const Phase& phase) {
-        if (phase.norm.weight && blockIdx.x == 0 && warp_index() == 0) prefetch(phase.norm.weight, phase.columns * sizeof(float));
+        if (phase.norm.weight && blockIdx.x == 0 && warp_index() == 0)
+            prefetch(phase.norm.weight, phase.columns * sizeof(float));
     }
 };
 

@@ -24,10 +24,9 @@ struct Pack : Shape {
         take_turn();
         const int row = blockIdx.x * a.rows_per_tile + quad_index();
         const size_t offset = static_cast<size_t>(row) * a.row_bytes;
-        const Source<Format> source = {row < a.upper_rows ? a.upper + offset : nullptr,
-                                       row < a.lower_rows ? a.lower + offset : nullptr,
-                                       static_cast<int>(blockIdx.y) * kTileColumns + warp_index() * kSliceColumns,
-                                       a.columns};
+        const Source<Format> source = {
+            row < a.upper_rows ? a.upper + offset : nullptr, row < a.lower_rows ? a.lower + offset : nullptr,
+            static_cast<int>(blockIdx.y) * kTileColumns + warp_index() * kSliceColumns, a.columns};
         a.tiles[static_cast<size_t>(blockIdx.x) * gridDim.y + blockIdx.y].pack(source);
     }
 };

@@ -41,7 +41,8 @@ struct Unit {
     int matrix, first_tile, tile_count;
     SmallDivisor per_row, per_part;
 
-    INLINE Unit(const Phase& of, const Choice& chosen, uint32_t index) : phase(of), choice(chosen), per_row(of.items_per_row) {
+    INLINE Unit(const Phase& of, const Choice& chosen, uint32_t index)
+        : phase(of), choice(chosen), per_row(of.items_per_row) {
         const uint32_t units = phase.units_per_matrix, within = index % units;
         matrix = index / units;
         first_tile = phase.row_tiles * within / units;
@@ -89,7 +90,8 @@ struct Workspace {
     static INLINE void for_each(int count, Get get, Use use) {
         NO_UNROLL for (int first = threadIdx.x; first < count; first += AtOnce * Workers::kThreads) {
             decltype(get(0)) values[AtOnce];
-            UNROLL for (int j = 0; j < AtOnce; ++j) values[j] = get(min(first + j * Workers::kThreads, count - 1));
+            UNROLL for (int j = 0; j < AtOnce; ++j)
+                values[j] = get(min(first + j * Workers::kThreads, count - 1));
             UNROLL for (int j = 0; j < AtOnce; ++j) {
                 if (first + j * Workers::kThreads < count) use(first + j * Workers::kThreads, values[j]);
             }
@@ -99,11 +101,13 @@ struct Workspace {
     static INLINE float sum_of(uint32_t pair) { return widen(pair).x + widen(pair).y; }
 
     INLINE void copy(const uint4* from, int count) const {
-        for_each<4>(count, [&](int i) { return from[i]; }, [&](int i, uint4 eight) {
-            reinterpret_cast<uint4*>(input)[i] = eight;
-            const float sum = sum_lanes<2>(sum_of(eight.x) + sum_of(eight.y) + (sum_of(eight.z) + sum_of(eight.w)));
-            if (i % 2 == 0) input_sums[i / 2] = sum;
-        });
+        for_each<4>(
+            count, [&](int i) { return from[i]; },
+            [&](int i, uint4 eight) {
+                reinterpret_cast<uint4*>(input)[i] = eight;
+                const float sum = sum_lanes<2>(sum_of(eight.x) + sum_of(eight.y) + (sum_of(eight.z) + sum_of(eight.w)));
+                if (i % 2 == 0) input_sums[i / 2] = sum;
+            });
     }
 
     // The weighted values wait in f32, in the place of the sums, until their scale is known.
@@ -144,17 +148,20 @@ struct Workspace {
                 const float share = weighs ? shares[part] : 1.0f;
                 upper += share * bias[0], lower += share * bias[8];
             }
-            finish(phase, unit.matrix * phase.output_stride, unit.first_tile + tile, sum_lanes<4>(upper), sum_lanes<4>(lower));
+            finish(phase, unit.matrix * phase.output_stride, unit.first_tile + tile, sum_lanes<4>(upper),
+                   sum_lanes<4>(lower));
         }
     }
 
     static INLINE void finish(const Phase& phase, int offset, int tile, float upper, float lower) {
         if (phase.ending == Phase::kGated) {
             if (lane_in_quad() > 0) return;
-            store_activation(static_cast<Half*>(phase.output) + offset, 8 * tile + quad_index(), phase.activation(upper, lower));
+            store_activation(static_cast<Half*>(phase.output) + offset, 8 * tile + quad_index(),
+                             phase.activation(upper, lower));
         } else if (lane_in_quad() < 2) {
             const float value = lane_in_quad() ? lower : upper;
-            float* const out = static_cast<float*>(phase.output) + offset + kTileRows * tile + quad_index() + 8 * lane_in_quad();
+            float* const out =
+                static_cast<float*>(phase.output) + offset + kTileRows * tile + quad_index() + 8 * lane_in_quad();
             // No other thread adds here. The atomic only spares the wait for a load.
             if (phase.ending == Phase::kAdd) atomicAdd(out, value);
             else *out = value;

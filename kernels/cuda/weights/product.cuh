@@ -26,7 +26,10 @@ struct Product {
     }
 
     INLINE void add(Fragment (&weights)[RowTiles], Stage& stage, int step) {
-        UNROLL for (Fragment& fragment : weights) UNROLL for (Pair& pair : fragment.pairs) pin(pair.bits);
+        UNROLL for (Fragment& fragment : weights) {
+            UNROLL for (Pair& pair : fragment.pairs)
+                pin(pair.bits);
+        }
         warpgroup_begin();
         UNROLL for (int tile = 0; tile < RowTiles; ++tile) {
             warpgroup_mma(sums[tile], weights[tile], describe_tile(stage) + 2 * step);
@@ -37,7 +40,12 @@ struct Product {
 
     INLINE void finish() {
         warpgroup_wait<0>();
-        UNROLL for (auto& tile : sums) UNROLL for (auto& four : tile) UNROLL for (float& sum : four) pin(sum);
+        UNROLL for (auto& tile : sums) {
+            UNROLL for (auto& four : tile) {
+                UNROLL for (float& sum : four)
+                    pin(sum);
+            }
+        }
     }
 #else
     static constexpr int kStagesInUse = 1, kIdleStep = 0;
@@ -79,19 +87,23 @@ struct Product {
     INLINE void add(Fragment (&weights)[RowTiles], Stage& stage, int step) {
         UNROLL for (int token = 0; token < Tokens; ++token) {
             const float4 x = stage[token][step][lane_in_quad()];
-            UNROLL for (int tile = 0; tile < RowTiles; ++tile) UNROLL for (int row = 0; row < 2; ++row) {
-                const Pair front = weights[tile].pairs[row], back = weights[tile].pairs[2 + row];
-                float& sum = partial[tile][row][token];
-                sum = fmaf(back.y, x.w, fmaf(back.x, x.z, fmaf(front.y, x.y, fmaf(front.x, x.x, sum))));
+            UNROLL for (int tile = 0; tile < RowTiles; ++tile) {
+                UNROLL for (int row = 0; row < 2; ++row) {
+                    const Pair front = weights[tile].pairs[row], back = weights[tile].pairs[2 + row];
+                    float& sum = partial[tile][row][token];
+                    sum = fmaf(back.y, x.w, fmaf(back.x, x.z, fmaf(front.y, x.y, fmaf(front.x, x.x, sum))));
+                }
             }
         }
     }
 
     INLINE void finish() {
-        UNROLL for (int tile = 0; tile < RowTiles; ++tile) UNROLL for (int n = 0; n < Tokens / 8; ++n) {
-            UNROLL for (int i = 0; i < 4; ++i) {
-                const float* const own = &partial[tile][i / 2][8 * n + i % 2];
-                sums[tile][n][i] = trade(trade(own[0], own[2], 1), trade(own[4], own[6], 1), 2);
+        UNROLL for (int tile = 0; tile < RowTiles; ++tile) {
+            UNROLL for (int n = 0; n < Tokens / 8; ++n) {
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    const float* const own = &partial[tile][i / 2][8 * n + i % 2];
+                    sums[tile][n][i] = trade(trade(own[0], own[2], 1), trade(own[4], own[6], 1), 2);
+                }
             }
         }
     }

@@ -26,7 +26,9 @@ struct Quantized : ScalesOfSlice::Head {
         typename Codes::Slice codes;
         typename Scales::Slice scales;
     };
-    static INLINE Slice load(const Head& head, const Part& part) { return {part.codes.load(), Scales::load(head, part)}; }
+    static INLINE Slice load(const Head& head, const Part& part) {
+        return {part.codes.load(), Scales::load(head, part)};
+    }
 
     // The weights of pair `pair % 4` of step `pair / 4`.
     static INLINE Pair decode(const Slice& slice, int pair) {
@@ -46,7 +48,8 @@ struct Quantized : ScalesOfSlice::Head {
 
     // A slice's product with a token for both rows, from each group's products of bare codes, kept at its first step,
     // and each step's sum of the token.
-    static INLINE float2 weigh(const typename Scales::Slice& scales, const float2 (&products)[kSteps], const float* sums) {
+    static INLINE float2 weigh(const typename Scales::Slice& scales, const float2 (&products)[kSteps],
+                               const float* sums) {
         constexpr int kTogether = Scales::kGroup / 16;
         const float4 four = *reinterpret_cast<const float4*>(sums);
         const float step_sums[kSteps] = {four.x, four.y, four.z, four.w};

@@ -16,7 +16,9 @@ struct Ring {
         Signal landed[kSignals], used[kSignals];
     };
 
-    __host__ __device__ static constexpr int chunk_items(int item_bytes) { return smaller(kWorkers, kSlotBytes / item_bytes); }
+    __host__ __device__ static constexpr int chunk_items(int item_bytes) {
+        return smaller(kWorkers, kSlotBytes / item_bytes);
+    }
 
     Signals& signals;
     uint8_t* slots;
@@ -25,13 +27,16 @@ struct Ring {
     int slot = 0;
 
     // A barrier must follow. A warp sets up signals one after another, even from many lanes, so all share the work.
-    INLINE Ring(Signals& shared_signals, uint8_t* shared, int count) : signals(shared_signals), slots(shared), slot_count(count) {
+    INLINE Ring(Signals& shared_signals, uint8_t* shared, int count)
+        : signals(shared_signals), slots(shared), slot_count(count) {
         NO_UNROLL for (int i = warp_index(); lane_index() == 0 && i < kSignals; i += kWorkers + 1) {
             signals.landed[i].expect(1), signals.used[i].expect(kArrivals);
         }
     }
 
-    static INLINE void await(const Signal (&of)[kSignals], uint32_t chunk) { of[chunk % kSignals].wait(chunk / kSignals % 2); }
+    static INLINE void await(const Signal (&of)[kSignals], uint32_t chunk) {
+        of[chunk % kSignals].wait(chunk / kSignals % 2);
+    }
 
     INLINE void advance(int chunks) { chunk += chunks, slot = slot_count.remainder(slot + chunks); }
 

@@ -50,7 +50,8 @@ struct BlockScalesAndMinimums {
 
         INLINE Pair factor(int step) const { return Pair::from_halves(step < 2 ? numbers.x : numbers.y); }
         INLINE Pair term(int step) const {
-            return factor(step).times_plus(Pair::power_of_two(Zero), Pair::from_halves(step < 2 ? numbers.z : numbers.w));
+            return factor(step).times_plus(Pair::power_of_two(Zero),
+                                           Pair::from_halves(step < 2 ? numbers.z : numbers.w));
         }
     };
 
@@ -184,13 +185,15 @@ struct ScalesAndMinimums {
 
         INLINE Pair minimum(int step) const {
             const uint32_t carrier = Pair::carrier(0), spread = spread_bytes(rest, 0, 1, 0);
-            const uint32_t last = insert_masked(most >> 12, 0x000f000f, insert_masked(spread >> 2, 0x00300030, carrier));
+            const uint32_t last =
+                insert_masked(most >> 12, 0x000f000f, insert_masked(spread >> 2, 0x00300030, carrier));
             return Pair::integers(step < 2 ? insert_masked(spread, 0x003f003f, carrier) : last, 0, 0);
         }
 
         INLINE Pair factor(int step) const { return scale(step) * Pair::from_halves(block.x); }
         INLINE Pair term(int step) const {
-            return centring_term(scale(step), Pair::from_halves(block.x), Zero, minimum(step), Pair::from_halves(block.y));
+            return centring_term(scale(step), Pair::from_halves(block.x), Zero, minimum(step),
+                                 Pair::from_halves(block.y));
         }
     };
 

@@ -15,7 +15,8 @@ constexpr int kTileRows = 16, kTileColumns = 256, kSlices = 4, kSliceColumns = 6
 template <class Format>
 INLINE Fragment decode_step(const typename Format::Slice& slice, int step) {
     Fragment fragment;
-    UNROLL for (int i = 0; i < 4; ++i) fragment.pairs[i] = Format::decode(slice, 4 * step + i);
+    UNROLL for (int i = 0; i < 4; ++i)
+        fragment.pairs[i] = Format::decode(slice, 4 * step + i);
     return fragment;
 }
 
@@ -78,7 +79,8 @@ INLINE uint32_t spread_bytes(uint32_t word, int first, int second, uint32_t carr
 // Adds `width` bits of each half of a word, from bit `from` on, to `rest`, starting at bit `at` of each half.
 INLINE uint32_t move_bits(uint32_t word, int from, int width, int at, uint32_t rest) {
     if (width == 8 && at == 0) return spread_bytes(word, from / 8, from / 8 + 2, rest);
-    return insert_masked(from < at ? word << (at - from) : word >> (from - at), 0x00010001u * ((1 << width) - 1) << at, rest);
+    return insert_masked(from < at ? word << (at - from) : word >> (from - at), 0x00010001u * ((1 << width) - 1) << at,
+                         rest);
 }
 
 // `Bits` bits of each value of a slice. The members of a pair have the same place in the two halves of a word.
