@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import tiny_models
+from gguf import GGMLQuantizationType as Type
 from harness import Harness, Verdict
 
 
@@ -27,7 +28,7 @@ def files(h: Harness) -> Iterator[Verdict]:
     yield Verdict("merged again", logits(folder / "merged.gguf") == expected, "")
 
     for alignment in (8, 4096):
-        model = tiny_models.Model("qwen3moe", tiny_models.Type.IQ2_XS, 1, False)
+        model = tiny_models.Model("qwen3moe", Type.IQ2_XS, 1, False)
         model.w.add_custom_alignment(alignment)
         tiny_models.RECIPES["qwen3moe"](model)
         model.save(str(whole))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import logits
 import numpy as np
 import tiny_models
+from gguf import GGMLQuantizationType as Type
 from harness import Harness, Verdict
 from tiny_models import WIDTH, Model
 
@@ -13,7 +14,7 @@ def fuse(m: Model, whole: str, *parts: str) -> None:
     """In every layer that has all the parts, replaces them by one tensor of their rows."""
     tensors = m.w.tensors[0]
     for block in sorted({name.removesuffix(parts[0]) for name in tensors if name.endswith(f".{parts[0]}")}):
-        arrays = [tensors.pop(block + part).tensor for part in parts]
+        arrays = [np.asarray(tensors.pop(block + part).tensor) for part in parts]
         m.fixed(block + whole, np.concatenate(arrays, axis=max(0, arrays[0].ndim - 2)))
 
 
@@ -63,7 +64,7 @@ LAYOUTS: list[tuple[str, Callable[[Model], None]]] = [
 def layouts(h: Harness) -> Iterator[Verdict]:
     path = h.scratch / "layout.gguf"
     for seed, (family, rearrange) in enumerate(LAYOUTS, 1):
-        model = Model(family, tiny_models.Type.F32, seed, dequantized=True)
+        model = Model(family, Type.F32, seed, dequantized=True)
         tiny_models.RECIPES[family](model)
         rearrange(model)
         model.save(str(path))

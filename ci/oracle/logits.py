@@ -35,7 +35,7 @@ CHAT = [
 def errors(path: Path, reference: np.ndarray) -> np.ndarray:
     """The normalised squared error at each position."""
     actual = np.fromfile(path, "<f4").astype(np.float64).reshape(reference.shape)
-    return np.square(actual - reference).sum(1) / np.square(reference).sum(1)
+    return np.asarray(np.square(actual - reference).sum(1) / np.square(reference).sum(1))
 
 
 def judge(case: str, runs: dict[str, np.ndarray], kind: str, has_experts: bool) -> Verdict:
@@ -66,7 +66,7 @@ def compare(h: Harness, case: str, model: Path, twin: Path, tokens: list[int], k
 
 
 def random_tokens(count: int, seed: int) -> list[int]:
-    return np.random.default_rng(seed).integers(0, tiny_models.VOCAB, count).tolist()
+    return [int(token) for token in np.random.default_rng(seed).integers(0, tiny_models.VOCAB, count)]
 
 
 def pair(h: Harness, family: str, kind: str) -> Verdict:

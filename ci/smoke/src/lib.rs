@@ -38,6 +38,10 @@ impl Report {
         let mut report = Self::default();
         for (name, case) in cases {
             let (result, kernels) = run(variant, gpu, &case);
+            if case.context.is_some() && result.as_ref().is_err_and(|error| error.kind == ErrorKind::OutOfMemory) {
+                eprintln!("warning: {name} is left out, since this device has too little memory");
+                continue;
+            }
             let mut launched = Vec::new();
             for KernelUse { module, name, launches } in kernels {
                 let kernel = format!("{module}/{name}");

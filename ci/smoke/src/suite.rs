@@ -17,7 +17,8 @@ pub fn suite() -> Vec<(String, Case)> {
     let depths = [64, 128, 256, 512].map(|head_size| (format!("depth/{head_size}"), depth_case(head_size)));
     let blocks = block_cases().into_iter().map(|(name, case)| (format!("block/{name}"), case));
     let shapes = shape_cases().into_iter().map(|(name, case)| (format!("shape/{name}"), case));
-    families.chain(formats).chain(experts).chain(depths).chain(blocks).chain(shapes).collect()
+    let extremes = extreme_cases().map(|(name, case)| (format!("extreme/{name}"), case));
+    families.chain(formats).chain(experts).chain(depths).chain(blocks).chain(shapes).chain(extremes).collect()
 }
 
 /// A model of few weights. Its width is no whole block, so it is for floats alone.
@@ -130,5 +131,21 @@ fn shape_cases() -> Vec<(&'static str, Case)> {
             },
         ),
         ("large-vocabulary", Case { outputs: 1, top: 256, ..with_prompts(Recipe { vocabulary: 2100, ..llama }, &[2]) }),
+    ]
+}
+
+/// Values, grids and offsets past the sizes at which narrow types give out.
+fn extreme_cases() -> [(&'static str, Case); 4] {
+    let outliers = |recipe| Case::new(Recipe { outlier: 300.0, vocabulary: 40, ..recipe });
+    // A block for each of 256 × 257 picks of experts, whose unlike formats take a kernel of their own.
+    let crowd = Recipe { width: 8, inner: 8, heads: 1, experts: 257, experts_used: 257, ..slim(Family::Qwen3Moe) };
+    let crowd = Recipe { up_format: Format::BF16, ..crowd };
+    // Each sequence's cache is 1 GiB, of which it touches a page.
+    let far = with_prompts(Recipe { head_size: 256, ..slim(Family::Llama) }, &[1, 1, 3, 1, 3]);
+    [
+        ("outliers-F16", outliers(slim(Family::Llama))),
+        ("outliers-Q4_K", outliers(Recipe::new(Family::Llama, Format::Q4_K))),
+        ("grid-past-65535", Case { batches: vec![vec![128; 2]], outputs: 2, ..Case::new(crowd) }),
+        ("offsets-past-4-GiB", Case { context: Some(1 << 20), ..far }),
     ]
 }

@@ -26,6 +26,8 @@ pub struct Case {
     pub outputs: u32,
     /// How many candidates the last batch is repeated for, which must be the best of its logits.
     pub top: u32,
+    /// The room for each sequence, if more than it needs.
+    pub context: Option<u32>,
 }
 
 /// How a back end fared.
@@ -50,7 +52,13 @@ impl Case {
 
     /// One sequence, in batches of these lengths.
     pub fn feeding(recipe: Recipe, lengths: &[u32]) -> Self {
-        Self { recipe, batches: lengths.iter().map(|&length| vec![length]).collect(), outputs: 20, top: 5 }
+        Self {
+            recipe,
+            batches: lengths.iter().map(|&length| vec![length]).collect(),
+            outputs: 20,
+            top: 5,
+            context: None,
+        }
     }
 
     /// Lengths that reach every kernel for a format: each size of GPU matmul, and decoding. The long batch has two
@@ -59,10 +67,11 @@ impl Case {
         Self { batches: vec![vec![65, 2], vec![3], vec![1]], ..Self::new(recipe) }
     }
 
-    /// Options for the model that [`Recipe::generate`] gave, with no more room than the case needs.
+    /// Options for the model that [`Recipe::generate`] gave.
     pub fn options<'a>(&self, model: &'a [u8], gpu: Option<Gpu<'a>>) -> Options<'a> {
         let sequences = self.batches.iter().map(Vec::len).max().unwrap_or(0);
-        let context = (0..sequences).map(|sequence| self.position(self.batches.len(), sequence)).max().unwrap_or(0);
+        let needed = (0..sequences).map(|sequence| self.position(self.batches.len(), sequence)).max();
+        let context = self.context.or(needed).unwrap_or(0);
         Options { model: Source::Memory(model), context, sequences: sequences as u32, threads: 0, gpu }
     }
 

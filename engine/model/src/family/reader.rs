@@ -11,6 +11,8 @@ use crate::plan::{Matrix, Norm};
 
 const MAX_LAYERS: usize = 1024;
 pub const MAX_WIDTH: usize = 1 << 16;
+/// Four times the largest vocabulary, and few enough for a GPU's grid.
+const MAX_ROWS: usize = 1 << 20;
 
 /// Reads the model as a whole, or one of its layers.
 #[derive(Clone, Copy)]
@@ -89,7 +91,9 @@ impl<'a> Reader<'a> {
 
     /// The rows of a matrix whose size no setting gives.
     pub fn rows_of(self, name: &str) -> Result<usize> {
-        Ok(self.find(&format!("{name}.weight"))?.shape[1])
+        let rows = self.find(&format!("{name}.weight"))?.shape[1];
+        ensure!(rows <= MAX_ROWS, "the tensor {name}.weight has {rows} rows, and the limit is {MAX_ROWS}");
+        Ok(rows)
     }
 
     fn find(self, name: &str) -> Result<&'a Tensor> {

@@ -35,6 +35,8 @@ pub struct Recipe {
     /// With none, the networks are dense, and gemma4 has inputs for each layer.
     pub experts: usize,
     pub experts_used: usize,
+    /// A factor on one input of each network, since trained models have a few that dwarf the rest.
+    pub outlier: f32,
     pub seed: u64,
 }
 
@@ -65,6 +67,7 @@ impl Recipe {
             vocabulary: 320,
             experts,
             experts_used: 2,
+            outlier: 1.0,
             seed: 1,
         }
     }
@@ -129,8 +132,11 @@ impl Model<'_> {
     }
 
     fn values(&mut self, name: &str, shape: &[usize], mean: f32, spread: f32) {
-        let values: Vec<_> =
+        let mut values: Vec<_> =
             (0..shape.iter().product()).map(|_: usize| mean + spread * blocks::noise(&mut self.rng)).collect();
+        if name == "ffn_norm.weight" {
+            values[shape[0] / 3] *= self.recipe.outlier;
+        }
         self.writer.tensor(&format!("{}{name}", self.prefix), Format::F32, shape, bytemuck::cast_slice(&values));
     }
 
