@@ -16,7 +16,7 @@ pub struct Shape {
     pub threads: u32,
     /// The most dynamic shared memory that a launch may ask for.
     pub shared_bytes: u32,
-    /// The rows and the tokens that one block covers, where the kernel works in tiles.
+    /// What one block covers. Kernels that are not tiled so pass other sizes here, marked "For the host".
     pub rows: u32,
     pub tokens: u32,
     /// Whether it waits for its predecessor by itself, so that it may be launched before that has finished.
