@@ -209,17 +209,9 @@ pub struct Launch {
 
 pub struct Stream(sys::CUstream);
 
-pub struct Recording(sys::CUgraph);
+struct Recording(sys::CUgraph);
 
 pub struct Graph(sys::CUgraphExec);
-
-impl Recording {
-    pub fn instantiate(&self) -> Result<Graph> {
-        let mut executable = null_mut();
-        call!(cuGraphInstantiateWithFlags(&mut executable, self.0, 0))?;
-        Ok(Graph(executable))
-    }
-}
 
 impl Stream {
     pub fn new() -> Result<Self> {
@@ -275,14 +267,16 @@ impl Stream {
     }
 
     /// Records the launches that `record` makes, without running them.
-    pub fn capture(&self, record: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<Recording> {
+    pub fn capture(&self, record: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<Graph> {
         // Relaxed, since a kernel's first launch loads its module.
         call!(cuStreamBeginCapture_v2(self.0, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
         let recorded = record();
-        let mut graph = null_mut();
+        let (mut graph, mut executable) = (null_mut(), null_mut());
         let recording = call!(cuStreamEndCapture(self.0, &mut graph)).map(|()| Recording(graph));
         recorded?;
-        Ok(recording?)
+        let recording = recording?;
+        call!(cuGraphInstantiateWithFlags(&mut executable, recording.0, 0))?;
+        Ok(Graph(executable))
     }
 
     pub fn replay(&self, graph: &Graph) -> Result<()> {

@@ -98,8 +98,8 @@ impl Kernel {
         self.start(stream, grid, bytes, false, arguments)
     }
 
-    /// For blocks that wait on each other, at most one for each SM. Alone on the card they all get an SM in the end. On a shared one the driver
-    /// must see to it, which keeps the launch from starting early.
+    /// For blocks that wait on each other, at most one for each SM. Alone on the card they all get an SM in the end.
+    /// On a shared one the driver must see to it, which keeps the launch from starting early.
     pub fn launch_together<A>(
         &self,
         stream: &Stream,

@@ -100,8 +100,7 @@ impl Executor for Cuda {
                 if self.graphs.len() == MAX_GRAPHS {
                     self.graphs.clear();
                 }
-                self.graphs
-                    .insert(key, self.stream.capture(|| Pass::new(self, chunk)?.launch(rows.top()))?.instantiate()?);
+                self.graphs.insert(key, self.stream.capture(|| Pass::new(self, chunk)?.launch(rows.top()))?);
             }
             self.stream.replay(&self.graphs[&key])?;
         } else {

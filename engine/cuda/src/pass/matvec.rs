@@ -130,13 +130,14 @@ impl Pass<'_> {
             Output::Add => (1, self.scratch.residual, 0, Activation::SILU),
             Output::Gated(activations, stride, activation) => (2, activations, stride, activation),
         };
+        let side_by_side = (weights.segments.len() > 1 && matrices == 1).then(|| self.side_by_side(weights)).flatten();
         let mut first_block = 0;
         for (index, segment) in weights.segments.iter().enumerate() {
             let kernel = self.matvec_kernel(segment.format)?;
             let budget = Budget::new(kernel, weights, normed, parts);
             // Whole waves of one unit for each SM.
-            let wave = match self.side_by_side(weights) {
-                Some(rows) if slot_bytes(kernel) > 0 && matrices == 1 => segment.row_tiles.div_ceil(rows),
+            let wave = match side_by_side {
+                Some(rows) if slot_bytes(kernel) > 0 => segment.row_tiles.div_ceil(rows),
                 _ => (self.device.multiprocessors / matrices).max(1),
             };
             let units = segment.row_tiles.div_ceil(budget.rows).next_multiple_of(wave).min(segment.row_tiles);
@@ -172,8 +173,6 @@ impl Pass<'_> {
     fn side_by_side(&self, weights: &Weights) -> Option<usize> {
         let units =
             |rows: usize| weights.segments.iter().map(|segment| segment.row_tiles.div_ceil(rows)).sum::<usize>();
-        (1..=weights.rows())
-            .find(|&rows| units(rows) <= self.device.multiprocessors)
-            .filter(|_| weights.segments.len() > 1)
+        (1..=weights.rows()).find(|&rows| units(rows) <= self.device.multiprocessors)
     }
 }
