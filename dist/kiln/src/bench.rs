@@ -35,6 +35,7 @@ pub struct Bench {
 
 impl Bench {
     pub fn run(self) -> Result<()> {
+        let path = model::path(&self.model.name)?;
         let [prompt, generate, depth] = [self.prompt, self.tokens, self.depth].map(|count| count as usize);
         ensure!(prompt + generate > 0, "with -p 0 and -n 0 there is nothing to measure");
         let prefill = Workload { prompt, generate: 0, depth: 0 };
@@ -42,7 +43,7 @@ impl Bench {
         let options = self.model.options();
         let context = options.context.or(Some(prefill.context().max(decode.context())));
         let loader = model::loader(Options { context, sequences: self.sequences.get(), ..options })?;
-        let mut engine = loader.open(&self.model.path, 0)?;
+        let mut engine = loader.open(&path, 0)?;
 
         let mut measure = |workload: Workload, rate: fn(Speed) -> f64| -> Result<Spread> {
             let runs = (0..=self.repetitions.get()).map(|_| engine.measure(&workload, Sampling::DEFAULT).map(rate));

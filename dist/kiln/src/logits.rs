@@ -25,9 +25,10 @@ pub struct Logits {
 
 impl Logits {
     pub fn run(self) -> Result<()> {
-        let [model, out] = [&self.model.path, &self.out].map(|path| fs::canonicalize(path).ok());
+        let path = model::path(&self.model.name)?;
+        let [model, out] = [&path, &self.out].map(|path| fs::canonicalize(path).ok());
         ensure!(out.is_none() || out != model, "--out would overwrite the model");
-        let mut engine = model::loader(self.model.options())?.open(&self.model.path, self.tokens.len())?;
+        let mut engine = model::loader(self.model.options())?.open(&path, self.tokens.len())?;
         // The file is made with the first row, so a request that is refused leaves an earlier result alone.
         let mut file = None;
         let mut write = |rows: &[f32]| match &mut file {

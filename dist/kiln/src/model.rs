@@ -7,15 +7,17 @@ use anyhow::{Context, Result};
 use kiln_gguf::Gguf;
 use kiln_loader::{Install, Loader, Options};
 use kiln_model::Plan;
+use kiln_store::{Local, Store};
 use kiln_text::Tokenizer;
 
 use crate::console;
 
+pub const HELP: &str = "A path, a Hugging Face repository as owner/repo[:TYPE], or a model that `kiln list` shows";
+
 #[derive(clap::Args)]
 pub struct Model {
-    /// A GGUF file
-    #[arg(value_name = "MODEL")]
-    pub path: PathBuf,
+    #[arg(value_name = "MODEL", help = HELP)]
+    pub name: PathBuf,
     /// The context's size in tokens [default: 8192, or what the model and the prompt call for]
     #[arg(long, value_name = "N", help_heading = "Engine")]
     ctx: Option<NonZeroUsize>,
@@ -43,9 +45,27 @@ impl Model {
 
     /// The most tokens that the context can come to hold.
     pub fn longest_context(&self, gguf: &Gguf) -> Result<usize> {
-        let trained = || Ok(Plan::read(gguf).with_context(|| cannot_load(&self.path))?.trained_context as usize);
+        let trained = || Ok(Plan::read(gguf).with_context(|| cannot_load(&self.name))?.trained_context as usize);
         self.ctx.map_or_else(trained, |context| Ok(context.get()))
     }
+}
+
+pub fn store() -> Store {
+    Store::from_environment(kiln_loader::home())
+}
+
+/// The model that the user means: a path if there is one of that name, or else a model of the stores.
+pub fn locate(name: &Path) -> Result<Local> {
+    if name.exists() {
+        return Local::at(name);
+    }
+    let found = store().find(&name.to_string_lossy())?;
+    found.with_context(|| format!("{}: there is no such file, and `kiln list` has no such model", cannot_load(name)))
+}
+
+/// What to open for the model that [`locate`] gives.
+pub fn path(name: &Path) -> Result<PathBuf> {
+    Ok(if name.exists() { name.into() } else { locate(name)?.path })
 }
 
 /// Starts the driver, without waiting for it.

@@ -42,10 +42,11 @@ pub struct Run {
 
 impl Run {
     pub fn run(self) -> Result<()> {
+        let path = model::path(&self.model.name)?;
         let loader = model::loader(self.model.options())?;
-        let gguf = Gguf::open(&self.model.path)?;
+        let gguf = Gguf::open(&path)?;
         let longest = self.model.longest_context(&gguf)?;
-        let tokenizer = model::tokenizer(&self.model.path, &gguf)?;
+        let tokenizer = model::tokenizer(&path, &gguf)?;
         drop(gguf);
         let prompter = Prompter::new(&tokenizer)?;
         if !self.raw && tokenizer.chat_template().is_none() {
@@ -63,7 +64,7 @@ impl Run {
         let text = match self.prompt {
             Some(text) => text,
             None if io::stdin().is_terminal() => {
-                return Chat { engine: loader.open(&self.model.path, 0)?, prompter, rules, messages }.run();
+                return Chat { engine: loader.open(&path, 0)?, prompter, rules, messages }.run();
             }
             None => piped_prompt(self.raw)?,
         };
@@ -72,7 +73,7 @@ impl Run {
         let prompt = rules.prompt(&prompter, &messages)?;
         reply::check_length(&prompt, longest)?;
 
-        let mut engine = loader.open(&self.model.path, prompt.len() + rules.room())?;
+        let mut engine = loader.open(&path, prompt.len() + rules.room())?;
         let mut reply = Reply::new(&rules, &prompt);
         let mut finish = reply.generate(&mut engine, &prompt)?;
         // Only a length that was asked for makes the context grow: a model may ramble without end.

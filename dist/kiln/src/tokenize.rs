@@ -12,7 +12,7 @@ const INPUT_LIMIT_MIB: u64 = 256;
 
 #[derive(clap::Args)]
 pub struct Tokenize {
-    /// A GGUF file; it need only hold a vocabulary
+    #[arg(help = model::HELP)]
     model: PathBuf,
     /// Read a JSON array of {"role", "content"} and print the prompt that the chat template makes of it
     #[arg(long)]
@@ -21,7 +21,8 @@ pub struct Tokenize {
 
 impl Tokenize {
     pub fn run(self) -> Result<()> {
-        let tokenizer = model::tokenizer(&self.model, &Gguf::open(&self.model)?)?;
+        let path = model::path(&self.model)?;
+        let tokenizer = model::tokenizer(&path, &Gguf::open(&path)?)?;
         let text = console::read_input(INPUT_LIMIT_MIB)?;
         let tokens = if self.chat {
             let messages = serde_json::from_str::<Vec<Message>>(text.trim_start_matches('\u{feff}'));

@@ -94,7 +94,7 @@ impl Rows {
 
 pub(crate) fn open(model: Source) -> Result<Gguf> {
     match model {
-        Source::File(path) => Gguf::open(path),
+        Source::File(path) => Gguf::open_without_vocabulary(path),
         Source::Memory(bytes) => Gguf::from_bytes(bytes.to_vec()),
     }
 }
