@@ -81,6 +81,9 @@ impl Vocabulary {
             kinds[stop as usize] = Kind::Control;
         }
         stops.extend([eos, role("eot", None)?, role("eom", None)?].into_iter().flatten());
+        let listed = gguf.get::<&[i64]>("tokenizer.ggml.eos_token_ids")?.unwrap_or_default();
+        stops
+            .extend(listed.iter().filter(|token| (0..strings.len() as i64).contains(token)).map(|&token| token as u32));
         stops.sort_unstable();
         stops.dedup();
         Ok(Self { spellings, kinds, bos, eos, stops })

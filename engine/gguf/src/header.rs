@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io::BufRead;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use crate::{Format, FromValue, Strings, Tensor, Value};
 
@@ -95,6 +95,10 @@ impl Header {
         }
     }
 
+    pub fn set(&mut self, key: &str, value: Value) {
+        self.metadata.insert(key.into(), value);
+    }
+
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
         let convert = |value| T::from_value(value).with_context(|| format!("the model's {key} is not {}", T::EXPECTED));
         self.metadata.get(key).map(convert).transpose()
@@ -103,6 +107,26 @@ impl Header {
     pub fn require<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<T> {
         self.get(key)?.with_context(|| format!("the model's metadata lacks {key}"))
     }
+}
+
+/// Says what a file is that begins with `start`, and is not what was `expected`.
+pub fn impostor(start: &[u8], expected: &str) -> anyhow::Error {
+    match start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start() {
+        _ if start.is_empty() => anyhow!("the file is empty"),
+        [b'<', ..] => anyhow!("it is a web page, not {expected}; download it from the file's direct link"),
+        text if text.starts_with(b"version https:") => {
+            anyhow!("it is a Git LFS pointer, not {expected}; run `git lfs pull`")
+        }
+        _ => anyhow!("it is not {expected}: it starts with \"{}\"", start[..start.len().min(32)].escape_ascii()),
+    }
+}
+
+/// Up to four extents, innermost first, padded with ones.
+pub fn shape(name: &str, extents: &[usize]) -> Result<[usize; 4]> {
+    let shape = std::array::from_fn(|axis| extents.get(axis).copied().unwrap_or(1));
+    let values = shape.iter().try_fold(1usize, |product, &extent| product.checked_mul(extent));
+    ensure!(matches!(values, Some(1..0x1_0000_0000_0000)), "tensor {name:.80?} has the absurd shape {shape:?}");
+    Ok(shape)
 }
 
 struct Reader<R> {
@@ -118,18 +142,8 @@ struct Reader<R> {
 impl<R: BufRead> Reader<R> {
     fn signature(&mut self) -> Result<()> {
         let start = self.source.fill_buf()?;
-        ensure!(!start.is_empty(), "the file is empty");
-        if !MAGIC.iter().zip(start).all(|(wanted, found)| wanted == found) {
-            let text = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start();
-            ensure!(
-                !text.starts_with(b"<"),
-                "it is a web page, not a GGUF model; download it from the file's direct link"
-            );
-            ensure!(
-                !text.starts_with(b"version https:"),
-                "it is a Git LFS pointer, not a GGUF model; run `git lfs pull`"
-            );
-            bail!("it is not a GGUF model: it starts with \"{}\"", start[..start.len().min(32)].escape_ascii());
+        if start.is_empty() || !MAGIC.iter().zip(start).all(|(wanted, found)| wanted == found) {
+            return Err(impostor(start, "a GGUF model"));
         }
         self.skip(MAGIC.len() as u64)?;
         match self.u32()? {
@@ -277,15 +291,11 @@ impl<R: BufRead> Reader<R> {
         let name = self.name()?;
         let rank = self.u32()? as usize;
         ensure!(rank <= 4, "tensor {name:.80?} has {rank} dimensions, and the limit is 4");
-        let mut shape = [1; 4];
-        for extent in &mut shape[..rank] {
-            *extent = self.u64()? as usize;
-        }
-        let values = shape.iter().try_fold(1usize, |product, &extent| product.checked_mul(extent));
-        ensure!(matches!(values, Some(1..0x1_0000_0000_0000)), "tensor {name:.80?} has the absurd shape {shape:?}");
+        let extents = (0..rank).map(|_| Ok(self.u64()? as usize)).collect::<Result<Vec<_>>>()?;
+        let shape = shape(&name, &extents)?;
         let format = Format::from_code(self.u32()?).with_context(|| format!("in tensor {name:.80?}"))?;
         let (columns, block) = (shape[0], format.block_values());
         ensure!(columns % block == 0, "tensor {name:.80?} has rows of {columns}, but {format} has blocks of {block}");
-        Ok(Tensor { name, format, shape, part: 0, offset: self.u64()?, runs: None })
+        Ok(Tensor { name, format, shape, part: None, offset: self.u64()?, runs: None })
     }
 }

@@ -1,19 +1,20 @@
-//! The GGUF file format: metadata, tensors, and the formats that tensors are stored in.
+//! The GGUF file format: metadata, tensors, and the formats that tensors are stored in. A safetensors
+//! [`checkpoint`] opens as a GGUF too.
 //!
 //! Tensor data is fetched by positioned reads and never mapped, so a file that shrinks while in use gives an error
 //! and not a signal, and repacked weights are not resident twice.
 
+pub mod checkpoint;
 mod format;
 mod header;
 mod parts;
 mod value;
 mod writer;
 
-use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
 pub use format::{Format, codebook};
 use header::{Header, Vocabulary};
@@ -24,12 +25,9 @@ pub use writer::Writer;
 /// An open GGUF, whose header has been read and checked.
 pub struct Gguf {
     header: Header,
-    data: Data,
-}
-
-enum Data {
-    Files(Vec<Part>),
-    Memory(Vec<u8>),
+    parts: Vec<Part>,
+    /// Holds the tensors that are in no file.
+    memory: Vec<u8>,
 }
 
 /// Where a tensor lies in its file. All of it is known to be there, in whole blocks.
@@ -39,7 +37,7 @@ pub struct Tensor {
     pub format: Format,
     /// Innermost first, and padded with ones: columns, rows, then stacked matrices.
     pub shape: [usize; 4],
-    part: usize,
+    part: Option<usize>,
     offset: u64,
     /// In a selection that is not one stretch: how many rows lie together, and how far it is to the next such run.
     runs: Option<(usize, usize)>,
@@ -69,30 +67,32 @@ impl Tensor {
 }
 
 impl Gguf {
-    /// If the model is split, `path` is any of its parts.
+    /// If the model is split, `path` is any of its parts. For a checkpoint it may also be the folder.
     pub fn open(path: &Path) -> Result<Self> {
-        Self::open_with(path, Vocabulary::Keep)
+        let opened = match checkpoint::folder(path) {
+            Some(folder) => checkpoint::open(folder, path).and_then(|model| checkpoint::add_tokenizer(folder, model)),
+            None => parts::open(path, Vocabulary::Keep),
+        };
+        opened.with_context(|| cannot_load(path))
     }
 
-    /// Skips the tokenizer's lists, which makes it several times faster than [`Gguf::open`].
+    /// Skips the tokenizer's lists, or all of a checkpoint's tokenizer, which is several times faster.
     pub fn open_without_vocabulary(path: &Path) -> Result<Self> {
-        Self::open_with(path, Vocabulary::Skip)
-    }
-
-    fn open_with(path: &Path, vocabulary: Vocabulary) -> Result<Self> {
-        let (header, parts) =
-            parts::open(path, vocabulary).with_context(|| format!("cannot load {}", path.display()))?;
-        Ok(Self { header, data: Data::Files(parts) })
+        let opened = match checkpoint::folder(path) {
+            Some(folder) => checkpoint::open(folder, path),
+            None => parts::open(path, Vocabulary::Skip),
+        };
+        opened.with_context(|| cannot_load(path))
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
         let header = Header::read(bytes.as_slice(), bytes.len() as u64, Vocabulary::Keep)?;
-        Ok(Self { header, data: Data::Memory(bytes) })
+        Ok(Self { header, parts: Vec::new(), memory: bytes })
     }
 
-    /// The files that were opened.
+    /// The files that hold its tensors.
     pub fn parts(&self) -> &[Part] {
-        if let Data::Files(parts) = &self.data { parts } else { &[] }
+        &self.parts
     }
 
     /// The value under `key`, if there is one. A value of another type is an error.
@@ -134,18 +134,11 @@ impl Gguf {
 
     fn read(&self, tensor: &Tensor, skipped: usize, bytes: &mut [u8]) -> Result<()> {
         let start = tensor.offset + skipped as u64;
-        match &self.data {
-            Data::Memory(all) => bytes.copy_from_slice(&all[start as usize..][..bytes.len()]),
-            Data::Files(parts) => {
-                match std::os::unix::fs::FileExt::read_exact_at(&parts[tensor.part].file, bytes, start) {
-                    Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
-                        bail!("the model file was cut short while in use")
-                    }
-                    result => result.with_context(|| format!("cannot read {} from the model file", tensor.name))?,
-                }
-            }
-        }
-        Ok(())
+        let Some(part) = tensor.part else {
+            bytes.copy_from_slice(&self.memory[start as usize..][..bytes.len()]);
+            return Ok(());
+        };
+        self.parts[part].read(start, bytes).with_context(|| format!("cannot read {}", tensor.name))
     }
 
     /// The whole of `tensor` as f32.
@@ -156,4 +149,8 @@ impl Gguf {
         tensor.format.decode(&bytes, &mut values);
         Ok(values)
     }
+}
+
+fn cannot_load(path: &Path) -> String {
+    format!("cannot load {}", path.display())
 }

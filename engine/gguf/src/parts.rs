@@ -2,12 +2,17 @@
 //! The first part holds the metadata, and each holds some of the tensors.
 
 use std::fs::{self, File, Metadata};
-use std::io::BufReader;
+use std::io::{BufReader, ErrorKind};
+#[cfg(unix)]
+use std::os::unix::fs::FileExt;
+#[cfg(windows)]
+use std::os::windows::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::header::{Header, MAX_TENSORS, Vocabulary};
+use crate::{Gguf, Tensor};
 
 /// One of a model's files.
 pub struct Part {
@@ -27,9 +32,9 @@ struct Label {
 }
 
 /// Opens every part of the model that `path` is any part of, and joins their headers.
-pub(crate) fn open(path: &Path, vocabulary: Vocabulary) -> Result<(Header, Vec<Part>)> {
+pub(crate) fn open(path: &Path, vocabulary: Vocabulary) -> Result<Gguf> {
     let (header, part) = open_one(path, vocabulary)?;
-    let Some(given) = Label::of(&header)? else { return Ok((header, vec![part])) };
+    let Some(given) = Label::of(&header)? else { return Ok(Gguf { header, parts: vec![part], memory: Vec::new() }) };
     let stem = path.file_name().and_then(|name| name.to_str()?.strip_suffix(&given.ending()));
     let stem = stem.with_context(|| {
         let (Label { number, parts, .. }, ending) = (given, given.ending());
@@ -44,9 +49,8 @@ pub(crate) fn open(path: &Path, vocabulary: Vocabulary) -> Result<(Header, Vec<P
             ensure!(path.try_exists()?, "it is missing; download every part into one folder");
             let (header, part) = opened.take_if(|_| label == given).map_or_else(|| open_one(&path, vocabulary), Ok)?;
             ensure!(Label::of(&header)? == Some(label), "it is another part, or of another model; download it again");
-            for mut tensor in header.tensors.into_values() {
-                tensor.part = parts.len();
-                whole.add(tensor)?;
+            for tensor in header.tensors.into_values() {
+                whole.add(Tensor { part: Some(parts.len()), ..tensor })?;
             }
             ensure!(whole.tensors.len() <= given.tensors as usize, "it has more tensors than the model");
             if parts.is_empty() {
@@ -59,16 +63,40 @@ pub(crate) fn open(path: &Path, vocabulary: Vocabulary) -> Result<(Header, Vec<P
     }
     let (found, wanted) = (whole.tensors.len(), given.tensors as usize);
     ensure!(found == wanted, "its parts hold {found} of {wanted} tensors, so they are not all of one model");
-    Ok((whole, parts))
+    Ok(Gguf { header: whole, parts, memory: Vec::new() })
 }
 
 fn open_one(path: &Path, vocabulary: Vocabulary) -> Result<(Header, Part)> {
-    // Asked before opening, which would block on a pipe.
-    ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
-    let file = File::open(path)?;
-    let metadata = file.metadata()?;
-    let header = Header::read(BufReader::with_capacity(1 << 16, &file), metadata.len(), vocabulary)?;
-    Ok((header, Part { path: path.into(), metadata, file }))
+    let part = Part::open(path)?;
+    let mut header = Header::read(BufReader::with_capacity(1 << 16, &part.file), part.metadata.len(), vocabulary)?;
+    header.tensors.values_mut().for_each(|tensor| tensor.part = Some(0));
+    Ok((header, part))
+}
+
+impl Part {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        // Asked before opening, which would block on a pipe.
+        ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
+        let file = File::open(path)?;
+        Ok(Self { path: path.into(), metadata: file.metadata()?, file })
+    }
+
+    /// Fills `bytes` from the position `start`. Threads may call this at once.
+    pub(crate) fn read(&self, mut start: u64, mut bytes: &mut [u8]) -> Result<()> {
+        while !bytes.is_empty() {
+            #[cfg(unix)]
+            let read = self.file.read_at(bytes, start);
+            #[cfg(windows)]
+            let read = self.file.seek_read(bytes, start);
+            match read {
+                Ok(0) => bail!("the model file was cut short while in use"),
+                Ok(length) => (start, bytes) = (start + length as u64, &mut bytes[length..]),
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => bail!(error),
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Label {

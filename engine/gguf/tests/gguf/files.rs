@@ -88,7 +88,8 @@ fn tensors_may_be_larger_and_lie_further_than_32_bits_reach() {
     assert_eq!(gguf.decode(gguf.tensor("far").unwrap()).unwrap(), [7.0]);
 
     file.set_len(1 << 32).unwrap();
-    assert!(gguf.decode(gguf.tensor("far").unwrap()).unwrap_err().to_string().contains("cut short while in use"));
+    let error = gguf.decode(gguf.tensor("far").unwrap()).unwrap_err();
+    assert!(format!("{error:#}").contains("cut short while in use"));
 }
 
 #[test]
@@ -110,5 +111,5 @@ fn a_vocabulary_is_read_across_buffers_or_skipped() {
 
 #[test]
 fn a_folder_is_not_a_model() {
-    assert_refused(Gguf::open(tempdir().unwrap().path()), "not a regular file");
+    assert_refused(Gguf::open(tempdir().unwrap().path()), "needs config.json");
 }

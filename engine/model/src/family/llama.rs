@@ -8,7 +8,8 @@ use super::{Family, Reader};
 use crate::plan::{Block, Pairing, Plan};
 
 pub fn plan(model: Reader) -> Result<Plan> {
-    let pairing = if model.family == Family::Llama { Pairing::Adjacent } else { Pairing::Halves };
+    let pairs_halves = model.setting("rope.pairs_halves")?.unwrap_or(model.family != Family::Llama);
+    let pairing = if pairs_halves { Pairing::Halves } else { Pairing::Adjacent };
     let features = Features { normed: matches!(model.family, Family::Qwen3 | Family::Qwen3Moe), ..Features::default() };
     parts::stack(model, |layer| {
         let size = attention::head_size(layer)?;
