@@ -11,9 +11,7 @@ using Half = uint16_t;
 // Where a column is stored.
 INLINE int shuffled(int column) { return (column & ~14) | (column & 2) << 2 | (column & 12) >> 1; }
 
-INLINE void store_activation(Half* row, int column, float value) {
-    row[shuffled(column)] = static_cast<Half>(narrow_clamped(value, 0.0f));
-}
+INLINE void store_activation(Half* row, int column, float value) { row[shuffled(column)] = narrow_clamped(value); }
 
 // `column` is a multiple of 4. Returns the halves.
 INLINE uint2 store_activations(Half* row, int column, float4 values, float scale) {

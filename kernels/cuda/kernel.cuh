@@ -52,7 +52,7 @@ INLINE T* dynamic_shared() {
 
 __host__ __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
 __host__ __device__ constexpr int larger(int a, int b) { return a > b ? a : b; }
-INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
+INLINE int divide_up(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
 INLINE float minus_infinity() { return __int_as_float(0xff800000); }
 
 // Divides numbers below 1024 by one of them.

@@ -21,14 +21,16 @@ INLINE uint4 load(const Operands& operands) {
 }
 
 // Which of the operands' halves is this one.
-INLINE int half_index(int row, int column) { return 16 * column + row % 8 / 2 * 4 + row / 8 * 2 + row % 2; }
+INLINE uint32_t half_index(uint32_t row, uint32_t column) {
+    return 16 * column + row % 8 / 2 * 4 + row / 8 * 2 + row % 2;
+}
 
 // 16 positions of one head.
 template <int Size>
 struct alignas(16) KeyPage {
     Operands keys[Size / 16];  // 16 values of the head × the positions.
 
-    INLINE void put_key_pair(int position, int pair, uint32_t halves) {
+    INLINE void put_key_pair(uint32_t position, uint32_t pair, uint32_t halves) {
         reinterpret_cast<uint32_t*>(keys[pair / 8])[half_index(pair % 8 * 2, position) / 2] = halves;
     }
 
@@ -39,9 +41,9 @@ template <int Size>
 struct Page : KeyPage<Size> {
     Operands values[Size / 16];  // The positions × 16 values of the head.
 
-    INLINE void put_value(int position, int index, float value) {
+    INLINE void put_value(uint32_t position, uint32_t index, float value) {
         Half* const halves = reinterpret_cast<Half*>(values[index / 16]);
-        halves[half_index(position, index % 16)] = static_cast<Half>(narrow_clamped(value, 0.0f));
+        halves[half_index(position, index % 16)] = narrow_clamped(value);
     }
 
     INLINE uint4 values_at(int step) const { return load(values[step]); }

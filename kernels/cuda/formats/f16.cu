@@ -4,14 +4,14 @@
 
 struct BF16 : F16 {
     static INLINE uint32_t code(const uint8_t* block, int) {
-        return narrow_clamped(__uint_as_float(F16::code(block, 0) << 16), 0.0f);
+        return narrow_clamped(__uint_as_float(F16::code(block, 0) << 16));
     }
 };
 
 struct F32 : F16 {
     static constexpr int kBlockBytes = 4;
     static INLINE uint32_t code(const uint8_t* block, int) {
-        return narrow_clamped(__uint_as_float(F16::code(block, 0) | F16::code(block + 2, 0) << 16), 0.0f);
+        return narrow_clamped(__uint_as_float(F16::code(block, 0) | F16::code(block + 2, 0) << 16));
     }
 };
 

@@ -6,13 +6,13 @@
 
 INLINE uint32_t shared_address(const void* pointer) { return static_cast<uint32_t>(__cvta_generic_to_shared(pointer)); }
 
-// A warp asks for `bytes` (a multiple of 16) to be brought into L2.
+// A warp asks for `bytes` (a multiple of 16) of one tensor to be brought into L2.
 INLINE void prefetch(const void* from, int bytes) {
     const size_t address = __cvta_generic_to_global(from);
 #if HAS_OVERLAP
     if (lane_index() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #else
-    for (int at = 128 * lane_index(); at < bytes; at += 128 * 32)
+    NO_UNROLL for (int at = 128 * lane_index(); at < bytes; at += 128 * 32)
         asm volatile("prefetch.global.L2 [%0];" ::"l"(address + at));
 #endif
 }

@@ -26,15 +26,26 @@ INLINE uint32_t narrow(float first, float second) {
 }
 
 // Clamps to f16's range. NaN stays NaN, so that a fault shows in the logits.
-INLINE uint32_t narrow_clamped(float first, float second) {
+INLINE uint16_t narrow_clamped(float value) {
+    uint16_t half;
 #if __CUDA_ARCH__ >= 800
-    uint32_t halves;
-    asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(halves) : "f"(first), "f"(second));
-    return halves;
+    asm("cvt.rn.satfinite.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
 #else
-    const auto clamp = [](float value) { return fabsf(value) > 65504.0f ? copysignf(65504.0f, value) : value; };
-    return narrow(clamp(first), clamp(second));
+    // A conversion towards zero never overflows. Veltkamp's splitting has rounded the value to 11 bits before.
+    const float rounded = fmaf(value, -8192.0f, fmaf(value, 8192.0f, value));
+    asm("cvt.rz.f16.f32 %0, %1;" : "=h"(half) : "f"(rounded));
 #endif
+    return half;
+}
+
+INLINE uint32_t narrow_clamped(float first, float second) {
+    uint32_t halves;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(halves) : "f"(first), "f"(second));
+#else
+    asm("mov.b32 %0, {%1, %2};" : "=r"(halves) : "h"(narrow_clamped(first)), "h"(narrow_clamped(second)));
+#endif
+    return halves;
 }
 
 // (bits & mask) | rest. Left to itself, the compiler spends an instruction on each constant.

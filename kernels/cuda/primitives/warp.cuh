@@ -8,7 +8,11 @@ constexpr uint32_t kAllLanes = 0xffffffff;
 INLINE int lane_index() { return threadIdx.x % 32; }
 
 // The shuffle shows the compiler that all lanes agree, which moves address arithmetic off the vector units.
-INLINE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+INLINE int warp_index() {
+    const uint32_t warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+    __builtin_assume(warp < 32);  // Or dividing it would allow for a sign.
+    return warp;
+}
 
 // Tensor cores see a warp as eight quads of four lanes. A quad holds the rows `quad` and `quad + 8` of a fragment.
 INLINE int quad_index() { return threadIdx.x % 32 / 4; }

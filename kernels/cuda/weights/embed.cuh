@@ -11,7 +11,7 @@ struct Embed : Shape {
 
     struct Token {
         Place place;
-        int id, padding;
+        uint32_t id, padding;
     };
 
     struct Arguments {

@@ -16,6 +16,7 @@ struct Matmul : Shape {
     using Stage = typename Sums::Stage;
     static constexpr int kThreads = 32 * Warps, kRows = Warps * RowTiles * kTileRows, kTokens = Tokens;
     static constexpr int kBlocksPerSm = BlocksPerSm, kChunks = Tokens * 8 / kThreads;
+    static constexpr int kNoRow = -1;  // For a token that the block lacks.
 
     // As many stages as fit, since few tokens need many bytes of weights in flight.
     static constexpr int kAlignment = 1024, kStageBytes = sizeof(Stage) + Warps * Rows::kStageBytes;
@@ -30,7 +31,7 @@ struct Matmul : Shape {
         const Half* input;
         void* output;  // f32, or if `gated` activations, for which each tile's upper rows gate its lower ones.
         const float* bias;
-        // For a stack of experts: each block's expert and the rows of output that are its tokens, or else -1.
+        // For a stack of experts: each block's expert and the rows of output that are its tokens, or else kNoRow.
         const int *block_experts, *block_rows;
         Activation activation;
         int row_tiles, column_tiles, slices;
@@ -47,6 +48,7 @@ struct Matmul : Shape {
         uint8_t* const shared = dynamic_shared<uint8_t>();
         Stage* const stages = reinterpret_cast<Stage*>(shared + (0 - shared_address(shared)) % kAlignment);
         const int first = a.slices * blockIdx.z / gridDim.z, end = a.slices * (blockIdx.z + 1) / gridDim.z;
+        __builtin_assume(first >= 0);
         const int first_tile = (blockIdx.y * Warps + warp_index()) * RowTiles;
 
         load_tables<Format>();
@@ -66,7 +68,7 @@ struct Matmul : Shape {
             const int token = blockIdx.x / a.heads * Tokens + threadIdx.x;
             output_rows[threadIdx.x] = a.block_rows       ? a.block_rows[token]
                                        : token < a.tokens ? token * a.heads + expert
-                                                          : -1;
+                                                          : kNoRow;
         }
         __syncthreads();
         const auto token_of = [](int chunk) -> int { return (chunk * kThreads + threadIdx.x) / 8; };
@@ -74,7 +76,7 @@ struct Matmul : Shape {
         bool needed[kChunks];
         UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
             const uint32_t row = static_cast<uint32_t>(max(output_rows[token_of(chunk)], 0)) / a.outputs_per_input;
-            needed[chunk] = output_rows[token_of(chunk)] >= 0;
+            needed[chunk] = output_rows[token_of(chunk)] != kNoRow;
             sources[chunk] = (row * a.column_tiles * kSlices + first) * 8 + threadIdx.x % 8;
         }
 
@@ -102,9 +104,11 @@ struct Matmul : Shape {
                 }
             });
         product.finish();
-        if (a.bias && blockIdx.z == 0) add_bias(a, product, expert, first_tile);
-        if (a.gated) store_gated(a, product, first_tile, output_rows);
-        else store(a, product, first_tile, output_rows);
+        if (first_tile < a.row_tiles) {
+            if (a.bias && blockIdx.z == 0) add_bias(a, product, expert, first_tile);
+            if (a.gated) store_gated(a, product, first_tile, output_rows);
+            else store(a, product, first_tile, output_rows);
+        }
         a.turn.end();
     }
 
@@ -127,8 +131,9 @@ struct Matmul : Shape {
         UNROLL for (int n = 0; n < Tokens / 8; ++n) {
             UNROLL for (int i = 0; i < 2; ++i) {
                 const int row = output_rows[8 * n + 2 * lane_in_quad() + i];
+                if (row == kNoRow) continue;
                 UNROLL for (int tile = 0; tile < RowTiles; ++tile) {
-                    if (row < 0 || first_tile + tile >= a.row_tiles) continue;
+                    if (tile > 0 && first_tile + tile >= a.row_tiles) break;
                     put(output + static_cast<int64_t>(row) * a.output_stride, tile, product.sums[tile][n][i],
                         product.sums[tile][n][2 + i]);
                 }

@@ -38,13 +38,14 @@ INLINE uint32_t half_at(const uint8_t* bytes, int at) { return bytes[at] | bytes
 template <class Format>
 struct Source {
     const uint8_t *upper, *lower;
-    int first_column, columns;
+    uint32_t first_column, columns;
 
     INLINE int slice() const { return first_column / kSliceColumns % kSlices; }
     INLINE int index(int column) const { return (first_column + column) % Format::kBlockValues; }
     INLINE const uint8_t* block(int row, int column) const {
         const uint8_t* const start = row ? lower : upper;
-        if (!start || first_column + column >= columns) return kZeroBlock;
+        const bool is_past_end = Format::kBlockValues < kSliceColumns && first_column + column >= columns;
+        if (!start || is_past_end) return kZeroBlock;
         return start + (first_column + column) / Format::kBlockValues * Format::kBlockBytes;
     }
 
