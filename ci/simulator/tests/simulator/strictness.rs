@@ -69,6 +69,19 @@ fn bounds_are_exact_to_the_tensor() {
 }
 
 #[test]
+fn a_prefetch_stays_in_its_tensor_once_there_are_any() {
+    for prefetch in ["prefetch.global.L2 [g+32];", "cp.async.bulk.prefetch.L2.global [g], 48;"] {
+        let mut bench = Bench::new();
+        bench.launch(1, 1, false, &format!("add.u64 g, g, 4096; {prefetch}")).unwrap();
+        bench.gpu.memory.describe(bench.buffer, 48, "long").unwrap();
+        bench.launch(1, 1, false, prefetch).unwrap();
+        bench.gpu.memory.describe(bench.buffer, 32, "short").unwrap();
+        let message = bench.launch(1, 1, false, prefetch).unwrap_err().message;
+        assert!(message.starts_with("out-of-bounds global prefetch"), "{message}");
+    }
+}
+
+#[test]
 fn misaligned_and_uninitialised_accesses() {
     needs(1, 2, FaultKind::Misaligned, "~@first~ ld.global.u64 a, [gt];");
     needs(1, 32, FaultKind::Uninitialised, "~st.global.u32 [gt+2048], t;~ ld.global.u32 x, [gt+2048];");

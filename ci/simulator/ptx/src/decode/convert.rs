@@ -11,6 +11,8 @@ use crate::run::{Context, Place, per_lane};
 use crate::simd::specialise;
 use crate::syntax::Type;
 
+const HALF_MAX: f32 = half::f16::MAX.to_f32_const();
+
 impl Decoder<'_> {
     pub(super) fn convert(&mut self) -> Result<()> {
         if self.flag("pack") {
@@ -48,11 +50,18 @@ impl Decoder<'_> {
             (Type::F32, Type::F16) if plain => self.widen_half(),
             (Type::F32, Type::BF16) if plain => self.unary(|a: u32| a << 16),
             (Type::F32, Type::F32) if plain => self.unary(|a: u32| a),
+            (Type::F32, Type::F32) if whole == Some(Rounding::Nearest) && finish == Finish::PLAIN => {
+                self.unary(f32::round_ties_even)
+            }
             (Type::F32, Type::F32) if whole.is_none() && finish == Finish { saturates: true, ..Finish::PLAIN } => {
                 self.unary(|a: f32| if a > 0.0 { a.min(1.0) } else { 0.0 })
             }
             (Type::F16 | Type::F16x2, Type::F32) if Finish { stays_finite: false, ..finish } == Finish::PLAIN => {
-                self.narrow_to_half(finish.stays_finite)
+                let limit = if finish.stays_finite { HALF_MAX } else { f32::INFINITY };
+                self.narrow_to_half(move |value| if value.abs() > limit { limit.copysign(value) } else { value })
+            }
+            (Type::F16, Type::F32) if finish == Finish { rounding: Rounding::Zero, ..Finish::PLAIN } => {
+                self.narrow_to_half(truncated_to_half)
             }
             (Type::F16x2 | Type::BF16x2, _) => {
                 self.scalar(move |[a, b, ..]| finish.apply(to, load(a), 0.0) << 16 | finish.apply(to, load(b), 0.0))
@@ -112,23 +121,29 @@ impl Decoder<'_> {
         Ok(())
     }
 
-    /// Of two sources, the first becomes the upper half.
-    fn narrow_to_half(&mut self, stays_finite: bool) -> Result<()> {
+    /// Rounds to nearest what `prepare` makes of each source. Of two, the first becomes the upper half.
+    fn narrow_to_half(&mut self, prepare: impl Fn(f32) -> f32 + Send + Sync + 'static) -> Result<()> {
         let (target, high, low) = (self.target(0)?, self.source(1)?, self.source(self.instruction.operands.len() - 1)?);
-        let limit = if stays_finite { half::f16::MAX.to_f32() } else { f32::INFINITY };
         self.push(Action::Run(specialise(
             #[inline(always)]
             move |Context { registers, .. }, simd| {
                 let (high, low) = (registers.get::<f32>(high), registers.get::<f32>(low));
-                let clamp = |value: f32| if value.abs() > limit { limit.copysign(value) } else { value }.to_bits();
-                let pairs: [u64; 32] =
-                    per_lane!(lane => u64::from(clamp(high[lane])) << 32 | u64::from(clamp(low[lane])));
+                let bits = |value| u64::from(prepare(value).to_bits());
+                let pairs: [u64; 32] = per_lane!(lane => bits(high[lane]) << 32 | bits(low[lane]));
                 registers.set_row(target.low, simd.narrow(cast(pairs)));
                 Ok(())
             },
         )));
         Ok(())
     }
+}
+
+/// The nearest half that is no further from zero.
+#[inline(always)]
+fn truncated_to_half(value: f32) -> f32 {
+    const LEAST: f32 = half::f16::MIN_POSITIVE_SUBNORMAL.to_f32_const();
+    let eleven_bits = f32::from_bits(value.to_bits() & !0x1fff).clamp(-HALF_MAX, HALF_MAX);
+    if value.is_finite() { (eleven_bits / LEAST).trunc() * LEAST } else { value }
 }
 
 /// Extends the low bits of a word as `ty` says.

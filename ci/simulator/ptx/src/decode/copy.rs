@@ -1,4 +1,4 @@
-//! Asynchronous copies from global to shared memory: `cp.async`, and its bulk form.
+//! Asynchronous copies from global memory: to shared memory with `cp.async` and its bulk form, and to the caches.
 
 use anyhow::{Result, bail, ensure};
 
@@ -6,7 +6,7 @@ use super::Decoder;
 use super::operands::Address;
 use crate::fault::Outcome;
 use crate::memory::{Addresses, InFlight, Kind, Request, Route};
-use crate::run::{ALL_LANES, Context, Lanes, Predicate, lanes, mask_of, per_lane};
+use crate::run::{ALL_LANES, Context, Lanes, Place, Predicate, lanes, mask_of, per_lane};
 
 impl Decoder<'_> {
     pub(super) fn copy(&mut self) -> Result<()> {
@@ -72,10 +72,34 @@ impl Decoder<'_> {
         Ok(())
     }
 
+    pub(super) fn prefetch(&mut self) -> Result<()> {
+        let one_byte = self.constant(1);
+        self.prefetch_span(one_byte)
+    }
+
+    /// Hardware ignores a stray prefetch, and many kernels count on that. So it is a fault only where the host has
+    /// described its tensors, and thereby asked for exact bounds.
+    fn prefetch_span(&mut self, size: Place) -> Result<()> {
+        if self.route() != Route::Global {
+            return self.hint("prefetch");
+        }
+        let source = self.address(0, Route::Global)?;
+        self.modifiers.clear();
+        self.run(move |context| {
+            let Context { registers, grid, .. } = &*context;
+            let (sources, sizes) = (source.get(registers), registers.row(size.low));
+            let request = Request::new(Route::Global, Kind::Prefetch, registers.mask);
+            let mut checked = lanes(request.mask).filter(|&lane| grid.memory.has_tensors() && sizes[lane] > 0);
+            checked.try_for_each(|lane| context.check_span(&request, lane, sources[lane], sizes[lane].into()))
+        });
+        Ok(())
+    }
+
     fn bulk_copy(&mut self) -> Result<()> {
         self.needs(90)?;
         if self.flag("prefetch") {
-            return self.hint("prefetch");
+            let size = self.source(1)?;
+            return self.prefetch_span(size);
         }
         self.required(&["mbarrier::complete_tx::bytes"])?;
         let ((target, source), size, barrier) =

@@ -33,6 +33,9 @@ impl Decoder<'_> {
             ("div", Type::F32) if plain => self.binary(|a: f32, b: f32| a / b),
             ("rcp", Type::F32) if plain => self.unary(f32::recip),
             ("sqrt", Type::F32) if plain => self.unary(f32::sqrt),
+            ("rsqrt", Type::F32) if plain => self.unary(|a: f32| f64::from(a).sqrt().recip() as f32),
+            ("sin", Type::F32) if plain => self.unary(f32::sin),
+            ("cos", Type::F32) if plain => self.unary(f32::cos),
             ("min" | "max", Type::F32) if plain && !keeps_nan && self.instruction.operands.len() == 3 => {
                 // The larger of two is the smaller of their negatives, negated. Of two zeros, the negative is smaller.
                 let flip = if name == "max" { sign } else { 0 };

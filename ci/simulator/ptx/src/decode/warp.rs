@@ -145,9 +145,21 @@ impl Decoder<'_> {
             _ => bail!("unknown mode"),
         };
         self.needs(80)?;
-        self.collective(source, move |_, members, values| {
-            (lanes(members).map(|lane| ty.integer(values[lane])).reduce(reduce).unwrap_or(0) as u32, true)
-        })
+        let (target, members) = (self.target(0)?, self.members()?);
+        let operation = Box::new(move |Context { registers, .. }: &mut Context| {
+            let (values, masks, mut results) = (registers.get(source), registers.row(members), [0; 32]);
+            let mut remaining = registers.mask;
+            while let Some(leader) = lanes(remaining).next() {
+                let group = masks[leader] & registers.mask | 1 << leader;
+                let result = lanes(group).map(|lane| ty.integer(values[lane])).reduce(reduce).unwrap_or(0);
+                lanes(group).for_each(|lane| results[lane] = result as u32);
+                remaining &= !group;
+            }
+            registers.set_row(target.low, results);
+            Ok(())
+        });
+        self.meet(Some(members), operation);
+        Ok(())
     }
 
     /// Adds a step that gives each lane a word and a truth, from its number, its members and every lane's `source`.

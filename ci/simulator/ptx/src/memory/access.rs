@@ -279,7 +279,11 @@ impl Context<'_> {
             Route::Parameter => ("parameter", private("the parameters", PARAMETER_WINDOW, self.grid.parameters.len())),
             Route::Global | Route::Generic => ("global", self.grid.memory.whereabouts(address)),
         };
-        let verb = if request.kind == Kind::Write { "write" } else { "read" };
+        let verb = match request.kind {
+            Kind::Write => "write",
+            Kind::Prefetch => "prefetch",
+            _ => "read",
+        };
         let (kind, adjective, rival) = match problem {
             Problem::OutOfBounds => (FaultKind::OutOfBounds, "out-of-bounds", None),
             Problem::Misaligned => (FaultKind::Misaligned, "misaligned", None),

@@ -160,6 +160,11 @@ impl Memory {
         Ok(())
     }
 
+    /// Whether any tensor has been described.
+    pub(crate) fn has_tensors(&self) -> bool {
+        self.regions.iter().any(|region| region.described)
+    }
+
     pub(super) fn region(&self, address: u64, bytes: u64) -> Option<&Region> {
         let before = &self.regions[..self.regions.partition_point(|region| region.array.start <= address)];
         before.last().filter(|region| region.array.holds(address, bytes))

@@ -16,6 +16,8 @@ pub enum Kind {
     Copy,
     /// A read by wgmma, which sees ordinary writes only through a proxy fence.
     ProxyRead,
+    /// Only its bounds are checked.
+    Prefetch,
     Write,
     /// The end of an asynchronous write that was checked when it began.
     Landing,
