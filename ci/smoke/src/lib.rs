@@ -3,6 +3,7 @@
 mod suite;
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use kiln_abi::{Backend, ErrorKind, Gpu, KernelUse, Variant};
 use kiln_model::check::{Case, Verdict};
@@ -30,6 +31,7 @@ pub struct Outcome {
     pub failure: Option<String>,
     /// The kernels that the case launched, as `module/name`.
     pub launched: Vec<String>,
+    pub seconds: f64,
 }
 
 impl Report {
@@ -37,8 +39,9 @@ impl Report {
     pub fn of(variant: Variant, gpu: Option<Gpu>, cases: impl Iterator<Item = (String, Case)>) -> Self {
         let mut report = Self::default();
         for (name, case) in cases {
+            let clock = Instant::now();
             let (result, kernels) = run(variant, gpu, &case);
-            if case.context.is_some() && result.as_ref().is_err_and(|error| error.kind == ErrorKind::OutOfMemory) {
+            if name.contains("past-4-GiB") && result.as_ref().is_err_and(|error| error.kind == ErrorKind::OutOfMemory) {
                 eprintln!("warning: {name} is left out, since this device has too little memory");
                 continue;
             }
@@ -58,6 +61,7 @@ impl Report {
                 tolerance: verdict.map(|verdict| verdict.tolerance),
                 failure: result.as_ref().err().map(ToString::to_string),
                 launched,
+                seconds: clock.elapsed().as_secs_f64(),
             });
             if result.is_err_and(|error| error.kind == ErrorKind::Fault) {
                 break;

@@ -28,7 +28,7 @@ fn main() -> Result<ExitCode> {
     let matches = |name: &str, pattern: &String| {
         pattern.strip_suffix('*').map_or(name == pattern, |start| name.starts_with(start))
     };
-    let mut chosen = suite();
+    let mut chosen = suite(driver.is_some());
     chosen.retain(|(name, _)| cases.is_empty() || cases.iter().any(|pattern| matches(name, pattern)));
     ensure!(!chosen.is_empty(), "no case matches {}", cases.join(" or "));
 

@@ -7,18 +7,22 @@ use kiln_model::Family;
 use kiln_model::check::Case;
 use kiln_model::seeded::Recipe;
 
-/// Every case, with its name.
-pub fn suite() -> Vec<(String, Case)> {
-    let families = Family::ALL.iter().map(|&family| (format!("family/{family}"), family_case(family)));
-    let formats = Format::ALL.iter().map(|&format| (format!("format/{format}"), format_case(format)));
-    let experts = Format::ALL
-        .iter()
-        .flat_map(|&format| experts_cases(format).map(|(name, case)| (format!("experts/{name}-{format}"), case)));
-    let depths = [64, 128, 256, 512].map(|head_size| (format!("depth/{head_size}"), depth_case(head_size)));
-    let blocks = block_cases().into_iter().map(|(name, case)| (format!("block/{name}"), case));
-    let shapes = shape_cases().into_iter().map(|(name, case)| (format!("shape/{name}"), case));
-    let extremes = extreme_cases().map(|(name, case)| (format!("extreme/{name}"), case));
-    families.chain(formats).chain(experts).chain(depths).chain(blocks).chain(shapes).chain(extremes).collect()
+/// Every case for a GPU or for a CPU, with its name.
+pub fn suite(on_gpu: bool) -> Vec<(String, Case)> {
+    let mut all = Vec::new();
+    all.extend(Family::ALL.iter().map(|&family| (format!("family/{family}"), family_case(family))));
+    all.extend(Format::ALL.iter().map(|&format| (format!("format/{format}"), format_case(format))));
+    for &format in Format::ALL {
+        all.extend(matvec_cases(format).map(|(name, case)| (format!("matvec/{name}-{format}"), case)));
+    }
+    for size in [64, 128, 256, 512] {
+        all.extend(head_cases(size).map(|(name, case)| (format!("heads/{name}-{size}"), case)));
+    }
+    for (group, cases) in [("block", block_cases()), ("shape", shape_cases()), ("extreme", extreme_cases())] {
+        all.extend(cases.into_iter().map(|(name, case)| (format!("{group}/{name}"), case)));
+    }
+    all.extend(on_gpu.then(|| ("extreme/weights-past-4-GiB".into(), far_weights_case())));
+    all
 }
 
 /// A model of few weights. Its width is no whole block, so it is for floats alone.
@@ -33,29 +37,54 @@ fn family_case(family: Family) -> Case {
 }
 
 /// A matmul is unrolled over its tokens, so each size of block is run full and nearly empty, and every token's logits
-/// are compared. That many outputs at once need as many sequences. The family has biases.
+/// are compared. That many outputs at once need as many sequences.
+///
+/// gpt-oss has biases and the fullest activation, and with a lone expert its blocks fill as dense ones do. Rows are
+/// ragged, and columns go past one tile by as little as the format allows.
 fn format_case(format: Format) -> Case {
-    let recipe = Recipe { heads: 2, kv_heads: 1, vocabulary: 40, ..Recipe::new(Family::Qwen2, format) };
+    let sizes = Recipe { width: past_a_tile(format), inner: 20, heads: 3, head_size: 56, ..slim(Family::GptOss) };
+    let recipe = Recipe { layers: 1, experts: 2, experts_used: 1, lone_expert: true, ..stored_as(format, sizes) };
     let batches = vec![vec![1; 128], vec![65], vec![64], vec![17], vec![16], vec![2], vec![1]];
-    Case { batches, outputs: 65, ..Case::new(Recipe { head_size: 128, ..recipe }) }
+    Case { batches, outputs: 65, ..Case::new(Recipe { vocabulary: 40, ..recipe }) }
 }
 
-/// Every format's kernels have their own copy of the routing, and of the steps from one block of columns to the next.
-/// A chain of matvecs also has its own copy of the formats that files mix in.
-fn experts_cases(format: Format) -> [(&'static str, Case); 3] {
-    let recipe = Recipe { heads: 1, kv_heads: 1, vocabulary: 16, ..Recipe::new(Family::Qwen3Moe, format) };
+fn past_a_tile(format: Format) -> usize {
+    257usize.next_multiple_of(format.block_values())
+}
+
+fn stored_as(format: Format, recipe: Recipe) -> Recipe {
+    Recipe { format, wide_format: format, up_format: format, ..recipe }
+}
+
+/// Every format's matvec has its own copy of the routing, of the sum over experts, of the walk through a stack of
+/// heads, and of the loops that are unrolled for long rows.
+fn matvec_cases(format: Format) -> [(&'static str, Case); 3] {
+    let small = |family| Recipe { layers: 1, heads: 1, head_size: 16, ..slim(family) };
+    let summed = Recipe { width: 24, inner: 256, experts: 7, experts_used: 6, ..small(Family::GptOss) };
+    let latent = Recipe { width: 256, inner: 24, heads: 2, head_size: 256, experts: 11, ..small(Family::DeepSeek2) };
+    let long = Recipe { format, width: 16, inner: 8, heads: 25, head_size: 512, ..small(Family::Qwen2) };
     [
-        ("wide", Case::feeding(Recipe { width: 512, experts: 3, experts_used: 3, ..recipe }, &[5, 1])),
-        ("mixed", Case::feeding(Recipe { wide_format: Format::Q6_K, ..recipe.clone() }, &[1, 1])),
-        ("many", Case::feeding(Recipe { inner: 8, experts: 27, experts_used: 5, ..recipe }, &[1; 10])),
+        ("experts", Case::feeding(Recipe { wide_format: format, ..summed }, &[3, 1, 1])),
+        ("latent", Case::feeding(stored_as(format, latent), &[9, 1, 1, 1])),
+        ("long", Case::feeding(long, &[1])),
     ]
 }
 
-/// Decoding after a prompt so long that the cache is split among blocks.
-fn depth_case(head_size: usize) -> Case {
-    let kv_heads = if head_size < 512 { 2 } else { 1 };
-    let recipe = Recipe { head_size, heads: 2 * kv_heads, kv_heads, ..slim(Family::Qwen3) };
-    Case { outputs: 32, ..Case::feeding(recipe, &[40, 360, 1, 1]) }
+/// Attention has its own kernels for each size of head.
+fn head_cases(size: usize) -> [(&'static str, Case); 4] {
+    let heads = |family| Recipe { layers: 1, head_size: size, inner: 8, ..slim(family) };
+    // So long that the cache is split among all the simulator's multiprocessors.
+    let deep = Case::feeding(heads(Family::Qwen3), &[40, 40 + (48 << 10) / size.max(128) as u32, 1, 1]);
+    let sinks = Recipe { width: 192, window: 21, rotated: Some(12), experts: 2, ..heads(Family::GptOss) };
+    let ragged = Recipe { heads: 9, head_size: size / 2 + 6, rotated: Some(size / 2), ..heads(Family::Llama) };
+    // Each sequence's cache is 1 GiB, of which it touches a page.
+    let far = with_prompts(Recipe { heads: 2, kv_heads: 2, ..heads(Family::Qwen2) }, &[1, 1, 3, 1, 3]);
+    [
+        ("deep", Case { outputs: 32, ..deep }),
+        ("sinks", with_prompts(sinks, &[37, 1, 3])),
+        ("ragged", with_prompts(ragged, &[18])),
+        ("past-4-GiB", Case { context: Some((1 << 27) / size as u32), ..far }),
+    ]
 }
 
 /// A prompt for each of some sequences, and two steps of them all.
@@ -68,7 +97,7 @@ fn with_prompts(recipe: Recipe, prompts: &[u32]) -> Case {
 fn block_cases() -> Vec<(&'static str, Case)> {
     let windowed = |window| Recipe { layers: 1, heads: 1, head_size: 16, window, ..slim(Family::Gemma3) };
     let sinks = Recipe { layers: 1, window: 290, experts: 6, experts_used: 5, ..slim(Family::GptOss) };
-    let latent = |heads| Recipe { layers: 1, heads, head_size: 32, ..slim(Family::DeepSeek2) };
+    let latent = |heads| Recipe { layers: 1, heads, head_size: 32, experts: 0, ..slim(Family::DeepSeek2) };
     let delta_net = Recipe { layers: 1, ..slim(Family::Qwen35) };
     let gemma = Recipe { head_size: 32, ..slim(Family::Gemma4) };
     let unlike_gates = Recipe { width: 64, up_format: Format::Q8_0, head_size: 32, ..slim(Family::Qwen35Moe) };
@@ -80,7 +109,7 @@ fn block_cases() -> Vec<(&'static str, Case)> {
         ("latent-groups", with_prompts(latent(9), &[9, 1])),
         ("latent-depth", Case::feeding(latent(1), &[270, 1, 1])),
         ("delta-net-spans", spans(delta_net)),
-        ("shared-caches", spans(gemma.clone())),
+        ("shared-caches", spans(Recipe { head_size: 128, ..gemma.clone() })),
         ("tail-of-one", Case { outputs: 1, ..Case::feeding(gemma.clone(), &[9, 1]) }),
         (
             "tail-of-three",
@@ -119,9 +148,6 @@ fn shape_cases() -> Vec<(&'static str, Case)> {
         ),
         ("ragged-heads", with_prompts(Recipe { width: 37, heads: 3, head_size: 22, ..slim(Family::Qwen3) }, &[19])),
         ("wide-rows", with_prompts(Recipe { width: 6200, inner: 8, head_size: 16, ..llama.clone() }, &[3])),
-        ("wide-heads", with_prompts(Recipe { head_size: 256, ..slim(Family::Qwen3) }, &[37])),
-        ("large-group", with_prompts(Recipe { heads: 10, head_size: 16, ..llama.clone() }, &[18])),
-        ("long-prompt", with_prompts(Recipe { head_size: 128, ..llama.clone() }, &[290])),
         ("sequences", with_prompts(slim(Family::Qwen2), &[1, 1, 20, 1, 3])),
         (
             "many-experts",
@@ -135,17 +161,20 @@ fn shape_cases() -> Vec<(&'static str, Case)> {
 }
 
 /// Values, grids and offsets past the sizes at which narrow types give out.
-fn extreme_cases() -> [(&'static str, Case); 4] {
+fn extreme_cases() -> Vec<(&'static str, Case)> {
     let outliers = |recipe| Case::new(Recipe { outlier: 300.0, vocabulary: 40, ..recipe });
     // A block for each of 256 × 257 picks of experts, whose unlike formats take a kernel of their own.
     let crowd = Recipe { width: 8, inner: 8, heads: 1, experts: 257, experts_used: 257, ..slim(Family::Qwen3Moe) };
     let crowd = Recipe { up_format: Format::BF16, ..crowd };
-    // Each sequence's cache is 1 GiB, of which it touches a page.
-    let far = with_prompts(Recipe { head_size: 256, ..slim(Family::Llama) }, &[1, 1, 3, 1, 3]);
-    [
+    vec![
         ("outliers-F16", outliers(slim(Family::Llama))),
         ("outliers-Q4_K", outliers(Recipe::new(Family::Llama, Format::Q4_K))),
-        ("grid-past-65535", Case { batches: vec![vec![128; 2]], outputs: 2, ..Case::new(crowd) }),
-        ("offsets-past-4-GiB", Case { context: Some(1 << 20), ..far }),
+        ("grid-past-65535", Case { batches: vec![vec![128; 2], vec![1]], outputs: 2, ..Case::new(crowd) }),
     ]
+}
+
+/// A GPU pads each row to 512 bytes, which puts the last expert's gates more than 4 GiB behind the first's.
+fn far_weights_case() -> Case {
+    let recipe = Recipe { width: 4, inner: 8224, experts: 512, experts_used: 1, ..slim(Family::Qwen3Moe) };
+    Case::feeding(Recipe { lone_expert: true, ..recipe }, &[2, 1])
 }

@@ -99,6 +99,10 @@ impl Piece<'_> {
         for (tensor, bytes) in self.tensors.iter().zip(host.chunks_mut(self.bytes() / self.tensors.len())) {
             gguf.read_rows(tensor, self.rows.start, bytes)?;
         }
+        // Its tiles are zeros already. That lets smoke have a tensor of 4 GiB which is nearly all untouched.
+        if host.iter().all(|&byte| byte == 0) {
+            return Ok(());
+        }
         self.pack(host, staged, kernels, stream)?;
         Ok(stream.synchronize()?)
     }

@@ -23,11 +23,15 @@ pub struct Options {
     count: usize,
     #[arg(long, default_value_t = 0)]
     seed: u64,
+    /// Try only this one of them, such as a survivor of the last run
+    #[arg(long = "mutant", value_name = "NUMBER")]
+    numbers: Vec<usize>,
 }
 
 /// A variant, and what each case launches in it unmutated.
 struct Subject<'a> {
     built: &'a Built,
+    /// The cheapest first.
     cases: Vec<Case>,
     /// By module.
     ptx: Vec<String>,
@@ -55,7 +59,9 @@ pub fn mutate(builder: Builder, options: &Options) -> Result<()> {
     let possible = mutants.len();
     fastrand::Rng::with_seed(options.seed).shuffle(&mut mutants);
     mutants.truncate(options.count);
-    let caught = jobs.map(&mutants, |mutant| mutant.is_caught(builder))?;
+    let is_wanted = |(number, _): &(usize, _)| options.numbers.is_empty() || options.numbers.contains(number);
+    let mutants: Vec<_> = (1..).zip(mutants).filter(is_wanted).collect();
+    let caught = jobs.map(&mutants, |(number, mutant)| mutant.is_caught(builder, *number))?;
 
     let (tried, caught) = (caught.len(), caught.into_iter().filter(|&caught| caught).count());
     println!("smoke caught {caught} of {tried} mutants, drawn from {possible}");
@@ -76,18 +82,20 @@ impl<'a> Subject<'a> {
         let run = device(builder, built)?.run(&suite.path, &cache.path(&built.library), None, cache.scratch()?)?;
         ensure!(run.failure().is_none(), "{} fails unmutated: run `cargo xtask smoke`", built.variant.id());
         let ptx = built.modules.iter().map(|module| fs::read_to_string(cache.path(&module.compiled.ptx)));
-        Ok(Self { built, cases: run.answer.cases, ptx: ptx.collect::<Result<_, _>>()? })
+        let mut cases = run.answer.cases;
+        cases.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        Ok(Self { built, cases, ptx: ptx.collect::<Result<_, _>>()? })
     }
 }
 
 impl Mutant<'_> {
     /// Prints it if it survives, and whether any case even reached its instruction.
-    fn is_caught(&self, builder: Builder) -> Result<bool> {
+    fn is_caught(&self, builder: Builder, number: usize) -> Result<bool> {
         let caught = self.fails_with(builder, &self.mutation.replacement)?;
         if !caught {
             let how = if self.fails_with(builder, "trap")? { "unnoticed" } else { "unreached" };
             let (variant, place) = (self.subject.built.variant.id(), self.mutation.describe(self.ptx));
-            println!("{how}: {variant} {} at {place}", self.mutation.kernel);
+            println!("{number} {how}: {variant} {} at {place}", self.mutation.kernel);
         }
         Ok(caught)
     }

@@ -19,10 +19,10 @@ impl Model<'_> {
     }
 
     fn llama(&mut self) {
-        let Recipe { family, head_size, .. } = *self.recipe;
+        let Recipe { family, head_size, rotated, .. } = *self.recipe;
         self.trunk(family == Family::Qwen3);
         if family == Family::Llama {
-            self.values("rope_freqs.weight", &[head_size / 2], 2.0, 0.5);
+            self.values("rope_freqs.weight", &[rotated.unwrap_or(head_size) / 2], 2.0, 0.5);
         }
         self.layers(|model, _| {
             model.attention(false);
@@ -50,7 +50,6 @@ impl Model<'_> {
             model.values("attn_sinks.weight", &[heads], 3.0, 1.5);
             model.stream_norm("post_attention_norm");
             model.router();
-            model.bias("ffn_gate_inp", &[experts]);
             // Large enough to reach the clamps.
             model.mlp("_exps", &[experts], [4.0, 0.1]);
             for (name, rows) in [("ffn_gate_exps", inner), ("ffn_up_exps", inner), ("ffn_down_exps", width)] {
@@ -70,7 +69,8 @@ impl Model<'_> {
         self.count("attention.key_length_mla", unrotated + rotary);
         self.count("attention.value_length_mla", value_size);
         self.count("rope.dimension_count", rotary);
-        self.count("leading_dense_block_count", 1);
+        let dense_layers = if experts == 0 { self.recipe.layers } else { self.recipe.layers / 2 };
+        self.count("leading_dense_block_count", dense_layers);
         self.set("expert_weights_norm", Value::Bool(true));
         self.set("expert_weights_scale", Value::Float(1.8));
         self.layers(|model, layer| {
@@ -84,8 +84,8 @@ impl Model<'_> {
             model.matrix("attn_v_b", wide_format, &[rank, value_size, heads], 1.0);
             model.matrix("attn_output", format, &[heads * value_size, width], 2.0);
             model.stream_norm("ffn_norm");
-            model.mlp(if layer == 0 { "" } else { "_shexp" }, &[], [1.0; 2]);
-            if layer > 0 {
+            model.mlp(if layer < dense_layers { "" } else { "_shexp" }, &[], [1.0; 2]);
+            if layer >= dense_layers {
                 model.network();
                 model.bias("exp_probs_b", &[experts]);
             }

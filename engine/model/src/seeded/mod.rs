@@ -37,6 +37,10 @@ pub struct Recipe {
     pub experts_used: usize,
     /// A factor on one input of each network, since trained models have a few that dwarf the rest.
     pub outlier: f32,
+    /// Whether every token goes to the last expert, and the others' matrices are zeros.
+    pub lone_expert: bool,
+    /// For a family that usually rotates a whole head: how many of its values are rotated instead.
+    pub rotated: Option<usize>,
     pub seed: u64,
 }
 
@@ -68,6 +72,8 @@ impl Recipe {
             experts,
             experts_used: 2,
             outlier: 1.0,
+            lone_expert: false,
+            rotated: None,
             seed: 1,
         }
     }
@@ -85,6 +91,9 @@ impl Recipe {
         model.writer.set("general.architecture", Value::Text(self.family.name().into()));
         model.tokenizer();
         model.family();
+        if let Some(rotated) = self.rotated {
+            model.count("rope.dimension_count", rotated);
+        }
         model.writer.finish()
     }
 }
@@ -134,8 +143,10 @@ impl Model<'_> {
     fn values(&mut self, name: &str, shape: &[usize], mean: f32, spread: f32) {
         let mut values: Vec<_> =
             (0..shape.iter().product()).map(|_: usize| mean + spread * blocks::noise(&mut self.rng)).collect();
-        if name == "ffn_norm.weight" {
-            values[shape[0] / 3] *= self.recipe.outlier;
+        match name {
+            "ffn_norm.weight" => values[shape[0] / 3] *= self.recipe.outlier,
+            "ffn_gate_inp.bias" if self.recipe.lone_expert => values[shape[0] - 1] += 20.0,
+            _ => {}
         }
         self.writer.tensor(&format!("{}{name}", self.prefix), Format::F32, shape, bytemuck::cast_slice(&values));
     }
@@ -152,7 +163,10 @@ impl Model<'_> {
     fn matrix(&mut self, name: &str, format: Format, shape: &[usize], gain: f32) {
         let format = if shape[0].is_multiple_of(format.block_values()) { format } else { Format::F16 };
         let spread = gain / (shape[0] as f32).sqrt();
-        let bytes = blocks::weights(&mut self.rng, format, shape.iter().product(), spread);
+        let count: usize = shape.iter().product();
+        let live = if self.recipe.lone_expert && name.ends_with("_exps") { count / self.recipe.experts } else { count };
+        let mut bytes = vec![0; format.bytes_for(count - live)];
+        bytes.extend(blocks::weights(&mut self.rng, format, live, spread));
         self.writer.tensor(&format!("{}{name}.weight", self.prefix), format, shape, &bytes);
     }
 }

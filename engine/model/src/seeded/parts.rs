@@ -3,6 +3,7 @@
 use kiln_gguf::{Format, Value};
 
 use super::{Model, Recipe};
+use crate::Family;
 
 impl Model<'_> {
     /// The settings that every family has, the embedding and the output.
@@ -80,7 +81,11 @@ impl Model<'_> {
     }
 
     pub fn router(&mut self) {
-        self.matrix("ffn_gate_inp", Format::F32, &[self.recipe.width, self.recipe.experts], 1.5);
+        let Recipe { family, width, experts, lone_expert, .. } = *self.recipe;
+        self.matrix("ffn_gate_inp", Format::F32, &[width, experts], 1.5);
+        if family == Family::GptOss || lone_expert {
+            self.bias("ffn_gate_inp", &[experts]);
+        }
     }
 
     pub fn mlp(&mut self, suffix: &str, stack: &[usize], [gain, down_gain]: [f32; 2]) {
