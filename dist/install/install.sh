@@ -2,14 +2,19 @@
 # Installs, upgrades, rolls back or removes Kiln for Linux. It needs no root.
 #
 # Each version is verified, unpacked and tried in a folder of its own under PREFIX/lib/kiln/versions.
-# One rename of the link PREFIX/bin/kiln then switches to it, so whatever stops this script leaves
-# the old version or the new one. Nothing runs before the last line, so a cut download does nothing.
+# One rename of the link PREFIX/lib/kiln/current then switches to it, so whatever stops this script
+# leaves the old version or the new one. Nothing runs before the last line: a cut download is harmless.
 #
 # shellcheck disable=SC3013 # `test -ef` is in POSIX 2024, and long before in dash and BusyBox.
 
 # The builder fills these in.
 built_version=''
 release_url=''
+release_key=''
+
+# Beside bin/kiln, these get a link in the prefix, where man and the shells look for them.
+manuals='share/man/man1/kiln.1 share/bash-completion/completions/kiln share/zsh/site-functions/_kiln
+    share/fish/vendor_completions.d/kiln.fish'
 
 usage() {
     cat <<END
@@ -71,13 +76,17 @@ set_option() {
     esac
 }
 
-# Makes a folder and its parents, and lists the new ones, deepest first, in $made.
+# Makes a folder and its parents, and lists the new ones in $made.
 make_folder() {
     [ -z "$1" ] || [ -d "$1" ] && return
-    make_folder "${1%/*}"
-    mkdir -p "$1" || fail "cannot make $1: choose another --prefix"
-    made="$1
-$made"
+    make_folder "${1%/*}" && mkdir -p "$1" || return
+    made="$made$1
+"
+}
+
+# Notes for --uninstall what make_folder has made.
+note_folders() {
+    printf '%s' "$made" >>"$home/folders" && made=''
 }
 
 # Sets $stamp to a name that no other process has had since boot; empty if process $1 has ended.
@@ -114,8 +123,7 @@ take_turn() {
     trap tidy EXIT
     trap 'exit 1' HUP INT TERM
     while :; do
-        make_folder "$home"
-        mkdir -p "$work" || fail "cannot write to $home: choose another --prefix"
+        { make_folder "$home" && mkdir -p "$work"; } || fail "cannot write to $home: choose another --prefix"
         find_rival
         [ -n "$rival" ] || return 0
         [ "$rival" -gt $$ ] || rmdir "$work"
@@ -186,39 +194,58 @@ find_release() {
     esac
 }
 
-# Gets, verifies and unpacks the release, and sets $new to its folder.
-unpack_release() {
+check_signature() {
+    [ -n "$release_key" ] || return 0
+    if has minisign; then
+        get SHA256SUMS.minisig
+        minisign -V -q -P "$release_key" -m "$work/SHA256SUMS" ||
+            fail "SHA256SUMS in $from does not have Kiln's signature; nothing was changed"
+    else
+        say "The release is signed, but checking that needs minisign. Only the checksum is checked."
+    fi
+}
+
+# Sets $archive and $expected to the name and checksum that the release lists for this machine, if any.
+find_archive() {
     find_release
     get SHA256SUMS
-    archive=''
-    tr -d '\r*' <"$work/SHA256SUMS" >"$work/sums"
+    check_signature
+    # Windows may have left a byte order mark, carriage returns and asterisks.
+    LC_ALL=C tr -d '\357\273\277\r*' <"$work/SHA256SUMS" >"$work/sums"
     while read -r hash name || [ -n "$hash" ]; do
         # shellcheck disable=SC2254 # Without --version, any version matches.
         case $name in
         */*) ;;
-        kiln-${version:-*}-$target.tar.gz) archive=$name expected=$hash ;;
+        kiln-${version:-*}-$target.tar.gz) archive=$name expected=$(say "$hash" | tr A-F a-f) ;;
         esac
     done <"$work/sums"
-    [ -n "$archive" ] || fail "SHA256SUMS in $from lists no kiln-${version:-VERSION}-$target.tar.gz"
+}
 
+# Gets, verifies and unpacks the archive, and sets $new to its folder.
+unpack_archive() {
     get "$archive"
     found=$(sha256 <"$work/$archive")
     [ "${found%% *}" = "$expected" ] ||
         fail "$archive is cut or corrupt: its checksum is not the one in SHA256SUMS; nothing was changed"
     (cd "$work" && tar -xzf "./$archive") || fail "cannot unpack $archive (is the disk full?); nothing was changed"
+    rm -f "$work/$archive"
 
     new=$work/${archive%.tar.gz}
     version=${archive#kiln-}
     version=${version%"-$target.tar.gz"}
+    # Against a power cut soon after the switch. POSIX has no way to ask for this, so it may fail.
+    find "$new" -exec sync {} + 2>/dev/null || :
 }
 
-# Sets $new to a kept copy of the version asked for, unless the release's place was named and may have it.
-find_kept() {
-    new=''
-    case $from in *://*) return ;; ?*) [ ! -f "$from/kiln-$version-$target.tar.gz" ] || return 0 ;; esac
+# Sets $new to the version to install: a kept one, unless the release's place was named and has that version too.
+find_new() {
+    new='' archive=''
     for folder in "$home/versions/$version"_*; do
         if [ -n "$version" ] && [ -d "$folder" ]; then new=$folder; fi
     done
+    if [ -z "$new" ] || [ -n "$from" ]; then find_archive; fi
+    [ -z "$archive" ] || unpack_archive
+    [ -n "$new" ] || fail "SHA256SUMS in $from lists no kiln-${version:-VERSION}-$target.tar.gz"
 }
 
 # Runs the new version where it lies. Where no variant of it works, it must not replace a version that does.
@@ -230,20 +257,43 @@ try_new() {
     fi
 }
 
+# Makes PREFIX/$1 a link to that file of whichever version is current.
+expose() {
+    make_folder "$prefix/${1%/*}" && note_folders || return
+    # A relative link lets the prefix be moved, but is wrong where a folder on the way is itself a link.
+    up=$(say "${1%/*}" | sed 's|[^/][^/]*|..|g')
+    [ "$prefix/${1%/*}/$up" -ef "$prefix/" ] || up=$prefix
+    ln -sf "$up/lib/kiln/current/$1" "$prefix/${1%/*}/.kiln.new" && mv -f "$prefix/${1%/*}/.kiln.new" "$prefix/$1"
+}
+
+# Removes PREFIX/$1 if it is a link to the current version's file, or to nothing.
+conceal() {
+    if [ ! -e "$prefix/$1" ] || [ "$prefix/$1" -ef "$home/current/$1" ]; then rm -f "$prefix/$1"; fi
+    rm -f "$prefix/${1%/*}/.kiln.new"
+}
+
 switch_to_new() {
-    make_folder "$prefix/bin"
     make_folder "$home/versions"
-    printf '%s' "$made" >>"$home/folders"
+    note_folders
     case $new in "$work"/*)
         placed=$home/versions/${version}_$(date -u +%Y%m%d%H%M%S)_$$
         mv "$new" "$placed"
         new=$placed
         ;;
     esac
-    # A relative link lets the prefix be moved, but is wrong where bin is itself a link.
-    if [ "$prefix/bin/.." -ef "$prefix/" ]; then leads_to=..${new#"$prefix"}; else leads_to=$new; fi
-    ln -sf "$leads_to/bin/kiln" "$prefix/bin/.kiln.new"
-    mv -f "$prefix/bin/.kiln.new" "$link"
+    # Moving a link into the folder replaces its namesake in one step. Moving it onto that would follow it.
+    ln -s "versions/${new##*/}" "$work/current"
+    mv -f "$work/current" "$home/"
+
+    # These change only at the first install, or from and to version 0.1.0, which has no manuals and no `current`.
+    [ "$link" -ef "$new/bin/kiln" ] || expose bin/kiln || fail "cannot write $link: choose another --prefix"
+    for manual in $manuals; do
+        if [ ! -e "$new/$manual" ]; then
+            conceal "$manual"
+        elif [ ! -e "$prefix/$manual" ]; then
+            expose "$manual" || say "Left out $prefix/$manual."
+        fi
+    done
 }
 
 is_running() {
@@ -254,9 +304,14 @@ is_running() {
 }
 
 # Keeps the new version, the one before it, and any that is running, whose workers start from its folder.
+# Installing the current version again replaces only that.
 remove_old_versions() {
-    for folder in "$home"/versions/*; do
-        [ "$folder" = "$new" ] || [ "$folder" = "$current" ] || is_running "$folder" || mv "$folder" "$work/"
+    case $current in
+    "$home/versions/$version"_*) before='' && set -- "$home/versions/$version"_* ;;
+    *) before=$current && set -- "$home"/versions/* ;;
+    esac
+    for folder; do
+        [ "$folder" = "$new" ] || [ "$folder" = "$before" ] || is_running "$folder" || mv "$folder" "$work/"
     done
 }
 
@@ -265,11 +320,10 @@ install_kiln() {
     take_turn
     find_current
     [ -n "$current" ] || [ ! -e "$link" ] || fail "$link is another program: move it, or choose another --prefix"
-    find_kept
-    [ -n "$new" ] || unpack_release
+    find_new
     try_new
     switch_to_new
-    [ "$new" = "$current" ] || remove_old_versions
+    remove_old_versions
 
     say "Installed Kiln $version as $link"
     say
@@ -289,7 +343,8 @@ uninstall_kiln() {
     take_turn
     find_current
     [ -z "$current" ] || rm -f "$link"
-    rm -f "$prefix/bin/.kiln.new"
+    for file in bin/kiln $manuals; do conceal "$file"; done
+    rm -f "$home/current"
     [ ! -d "$home/versions" ] || mv "$home/versions" "$work/"
     say "Removed Kiln from $prefix. Models were left where they are."
 }

@@ -16,6 +16,7 @@ mod pin;
 mod plan;
 mod probe;
 mod ptx;
+mod release;
 mod report;
 mod simulate;
 mod smoke;

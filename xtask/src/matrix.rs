@@ -18,7 +18,7 @@ use crate::target::{Architecture, CpuLevel};
 pub struct Matrix {
     /// The conda channel that toolkits come from: a name, or a mirror's address.
     pub channel: String,
-    /// Where install.sh downloads from when it is given no `--from`.
+    /// Where the install scripts download from when they are given no place.
     #[serde(default)]
     pub release_url: String,
     #[serde(default)]

@@ -27,6 +27,18 @@ impl Target {
         }
     }
 
+    pub fn is_windows(self) -> bool {
+        self == Self::WindowsX86_64
+    }
+
+    pub fn program(self) -> &'static str {
+        if self.is_windows() { "kiln.exe" } else { "kiln" }
+    }
+
+    pub fn library(self) -> &'static str {
+        if self.is_windows() { "kiln.dll" } else { "libkiln.so" }
+    }
+
     pub fn triple(self) -> &'static str {
         match self {
             Self::LinuxX86_64 => "x86_64-unknown-linux-gnu",

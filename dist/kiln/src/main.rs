@@ -5,6 +5,7 @@ mod chat;
 mod console;
 mod doctor;
 mod logits;
+mod manual;
 mod model;
 mod reply;
 mod run;
@@ -13,7 +14,7 @@ mod tokenize;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// Runs language models on the best engine for this machine
 #[derive(Parser)]
@@ -29,6 +30,11 @@ enum Command {
     Logits(logits::Logits),
     /// Print the tokens of standard input as a JSON array
     Tokenize(tokenize::Tokenize),
+    /// Print a shell's completions
+    Completions(manual::Completions),
+    /// Print the man page
+    #[command(hide = true)]
+    Manual,
 }
 
 fn main() -> ExitCode {
@@ -39,6 +45,8 @@ fn main() -> ExitCode {
         Command::Bench(command) => command.run(),
         Command::Logits(command) => command.run(),
         Command::Tokenize(command) => command.run(),
+        Command::Completions(command) => command.run(Command::command()),
+        Command::Manual => manual::print_man_page(Command::command()),
     };
     match outcome {
         Err(error) if !error.is::<console::Closed>() => {
