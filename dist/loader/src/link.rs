@@ -29,6 +29,19 @@ pub struct Link {
     replies: Receiver<Reply>,
     /// Whether the last request has yet to end.
     pending: bool,
+    /// Whether the worker has been sent the vocabulary's spellings.
+    pub can_spell: bool,
+    /// The longest that the worker has taken over a step.
+    pub slowest_step: Duration,
+}
+
+/// How one wait has gone so far.
+#[derive(Default)]
+pub struct Watch {
+    ticks: u32,
+    stalled: Duration,
+    effort: Option<os::Effort>,
+    announced: bool,
 }
 
 /// The terms of one wait for a reply.
@@ -52,7 +65,8 @@ impl Link {
             let (process, channel) = os::spawn_worker(&settings.launcher, worker::ARGUMENT)?;
             // Bounded, so that a worker cannot pile up logits faster than they are taken.
             let (sender, replies) = mpsc::sync_channel(2);
-            let link = Self { process, channel, replies, pending: false };
+            let link =
+                Self { process, channel, replies, pending: false, can_spell: false, slowest_step: Duration::ZERO };
             link.channel.set_write_timeout(Some(settings.timeout))?;
             let mut incoming = BufReader::new(link.channel.try_clone()?);
             let relay = move || while Reply::read(&mut incoming).is_ok_and(|reply| sender.send(reply).is_ok()) {};
@@ -79,6 +93,11 @@ impl Link {
             self.receive(wait)?;
         }
         self.pending = true;
+        self.post(request, wait)
+    }
+
+    /// Sends a message that no reply ends.
+    pub fn post(&mut self, request: &Request, wait: &Wait) -> Result<(), Failure> {
         protocol::write(request, &mut self.channel).map_err(|error| match error.kind() {
             ErrorKind::WouldBlock | ErrorKind::TimedOut => Failure::Hung(wait.timeout),
             _ => self.obituary(),
@@ -94,36 +113,43 @@ impl Link {
     }
 
     pub fn receive(&mut self, wait: &Wait) -> Result<Reply, Failure> {
-        let (mut stalled, mut effort, mut announced) = (Duration::ZERO, None::<os::Effort>, false);
-        for tick in 1.. {
-            if wait.interrupt.load(Ordering::Relaxed) {
-                break;
-            }
-            match self.replies.recv_timeout(TICK) {
-                Ok(reply) => {
-                    self.pending = !reply.ends_request();
-                    return if let Reply::Failed(failure) = reply { Err(failure) } else { Ok(reply) };
-                }
-                Err(RecvTimeoutError::Disconnected) => return Err(self.obituary()),
-                Err(RecvTimeoutError::Timeout) => stalled += TICK,
-            }
-            let waited = TICK * tick;
-            if tick % TICKS_PER_CHECK == 0 && waited <= wait.grace {
-                let now = os::effort(&self.process);
-                if effort.replace(now).is_none_or(|before| has_worked(before, now, wait.must_read)) {
-                    stalled = Duration::ZERO;
-                }
-            }
-            if stalled >= wait.timeout {
-                return Err(Failure::Hung(if waited > wait.grace { waited } else { stalled }));
-            }
-            if !announced && (stalled >= QUIET || (wait.announce && waited >= QUIET)) {
-                announced = true;
-                let limit = (stalled >= QUIET).then_some(wait.timeout);
-                (wait.notify)(Notice::Waiting { what: wait.what.clone(), limit });
+        let mut watch = Watch::default();
+        while !wait.interrupt.load(Ordering::Relaxed) {
+            if let Some(reply) = self.poll(wait, &mut watch)? {
+                return Ok(reply);
             }
         }
         Err(Failure::Interrupted)
+    }
+
+    /// Waits for a reply, but for no more than a tick.
+    pub fn poll(&mut self, wait: &Wait, watch: &mut Watch) -> Result<Option<Reply>, Failure> {
+        match self.replies.recv_timeout(TICK) {
+            Ok(reply) => {
+                self.pending &= !reply.ends_request();
+                return if let Reply::Failed(failure) = reply { Err(failure) } else { Ok(Some(reply)) };
+            }
+            Err(RecvTimeoutError::Disconnected) => return Err(self.obituary()),
+            Err(RecvTimeoutError::Timeout) => watch.ticks += 1,
+        }
+        let Watch { ticks, stalled, effort, announced } = watch;
+        let waited = TICK * *ticks;
+        *stalled += TICK;
+        if *ticks % TICKS_PER_CHECK == 0 && waited <= wait.grace {
+            let now = os::effort(&self.process);
+            if effort.replace(now).is_none_or(|before| has_worked(before, now, wait.must_read)) {
+                *stalled = Duration::ZERO;
+            }
+        }
+        if *stalled >= wait.timeout {
+            return Err(Failure::Hung(if waited > wait.grace { waited } else { *stalled }));
+        }
+        if !*announced && (*stalled >= QUIET || (wait.announce && waited >= QUIET)) {
+            *announced = true;
+            let limit = (*stalled >= QUIET).then_some(wait.timeout);
+            (wait.notify)(Notice::Waiting { what: wait.what.clone(), limit });
+        }
+        Ok(None)
     }
 
     /// How a worker that has closed its channel ended.

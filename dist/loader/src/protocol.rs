@@ -5,15 +5,16 @@
 use std::ffi::OsString;
 use std::io::{self, BufRead, Write};
 
-use kiln_sampling::Sampling;
+use kiln_sampling::Spellings;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;
+use crate::job::{Event, JobId, Order};
 use crate::select::Version;
 use crate::self_test::Case;
 
-/// Each request but `Cancel` ends with one reply that is not `Driver`, `Working`, `Tokens` or `Logits`.
+/// Each request before `Cancel` ends with one reply that is not `Driver`, `Step` or `Logits`.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Streams `Driver` once the library is loaded, so that a hang can be put down to it. Ends with `Cards`.
@@ -47,15 +48,12 @@ pub enum Request {
         from: usize,
         step: bool,
     },
-    /// Streams `Tokens` for all prompts in step, `limit` times or until one is in `stop`.
-    Generate {
-        prompts: Vec<Vec<u32>>,
-        limit: usize,
-        stop: Vec<u32>,
-        sampling: Sampling,
-    },
     /// Ends the request in progress early.
     Cancel,
+    /// Comes before the first job that has a grammar.
+    Spellings(Spellings),
+    /// Starts and cancels jobs. The worker streams `Step` for as long as it has any.
+    Orders(Vec<Order>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -65,10 +63,8 @@ pub enum Reply {
     Card(Card),
     Done,
     Failed(Failure),
-    /// A part of the prompt is through.
-    Working,
-    /// The next token of each sequence.
-    Tokens(Vec<u32>),
+    /// What one pass through the model did for the jobs. Even with no events, it is a sign of life.
+    Step(Vec<(JobId, Event)>),
     /// Whole rows of logits.
     Logits(usize, #[serde(skip)] Vec<f32>),
 }
@@ -91,7 +87,7 @@ pub struct Card {
 
 impl Reply {
     pub fn ends_request(&self) -> bool {
-        !matches!(self, Self::Driver(_) | Self::Working | Self::Tokens(_) | Self::Logits(..))
+        !matches!(self, Self::Driver(_) | Self::Step(_) | Self::Logits(..))
     }
 
     pub fn write(&self, to: &mut impl Write) -> io::Result<()> {

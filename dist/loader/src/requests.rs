@@ -1,14 +1,15 @@
-//! What can be asked of a loaded model: an answer, logits, or its speed.
+//! What can be asked of a loaded model: answers, logits, or its speed.
 
 use std::ops::ControlFlow;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use kiln_sampling::Sampling;
 
 use crate::engine::{Attempt, Engine};
-use crate::failure::Failure;
+use crate::flight::Flight;
+use crate::job::{self, Client, Event, Finish, Job, JobId, Order};
 use crate::probe::NEVER;
 use crate::protocol::{Reply, Request};
 
@@ -24,18 +25,6 @@ pub struct Generation<'a> {
     pub sampling: Sampling,
     /// Set this, from any thread or a signal handler, to end the answer.
     pub cancel: &'a AtomicBool,
-}
-
-/// Why an answer ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Finish {
-    /// At a stop token, which is not passed on.
-    Stop,
-    Limit,
-    /// The context is full.
-    Context,
-    /// By the flag, or by the callback.
-    Cancelled,
 }
 
 /// What to time, for each sequence. A part with no tokens is left out, and has a speed of 0.
@@ -64,38 +53,21 @@ pub struct Speed {
 }
 
 impl Engine {
-    /// Passes each token of the answer to `token`. After a fault the answer goes on, from the same token, on the next
-    /// variant.
-    pub fn generate(&mut self, request: &Generation, mut token: impl FnMut(u32) -> ControlFlow<()>) -> Result<Finish> {
+    /// Works on all of a client's jobs together, and returns when none is left. After a fault they go on, each from the
+    /// same token, on the next variant. An error ends them all.
+    pub fn answer(&mut self, client: &mut impl Client) -> Result<()> {
+        let mut flight = Flight::new(client, self.vocabulary());
+        self.persist(|attempt| flight.carry(attempt))
+    }
+
+    /// Passes each token of one [answer](Self::answer) to `token`.
+    pub fn generate(&mut self, request: &Generation, token: impl FnMut(u32) -> ControlFlow<()>) -> Result<Finish> {
         let Generation { prompt, limit, stop, sampling, cancel } = *request;
         self.admit(prompt)?;
-        sampling_is_finite(sampling)?;
-        let mut text = prompt.to_vec();
-        self.persist(|mut attempt| {
-            // The last token is never fed, so it needs no room.
-            let (wanted, room) = (limit - (text.len() - prompt.len()), attempt.context + 1 - text.len());
-            let mut finish = if wanted <= room { Finish::Limit } else { Finish::Context };
-            if wanted.min(room) == 0 {
-                return Ok(finish);
-            }
-            let prompts = vec![text.clone()];
-            let request = Request::Generate { prompts, limit: wanted.min(room), stop: stop.to_vec(), sampling };
-            let streamed = attempt.stream(&request, cancel, |reply| match reply {
-                Reply::Tokens(next) if stop.contains(&next[0]) => {
-                    finish = Finish::Stop;
-                    ControlFlow::Break(())
-                }
-                Reply::Tokens(next) => {
-                    text.push(next[0]);
-                    token(next[0]).map_break(|()| finish = Finish::Cancelled)
-                }
-                _ => ControlFlow::Continue(()),
-            });
-            match streamed {
-                Err(Failure::Interrupted) => Ok(Finish::Cancelled),
-                streamed => streamed.map(|()| finish),
-            }
-        })
+        let job = Job { prompt: prompt.to_vec(), limit, stop: stop.to_vec(), sampling, ..Job::default() };
+        let mut client = Single { id: JobId::unique(), job: Some(job), cancel, token, end: None, is_over: false };
+        self.answer(&mut client)?;
+        client.end.unwrap_or(Ok(Finish::Cancelled))
     }
 
     /// Passes the logits of every token to `rows`, in order and some whole rows at a time. With `step`, the tokens go
@@ -103,67 +75,59 @@ impl Engine {
     pub fn logits(&mut self, tokens: &[u32], step: bool, mut rows: impl FnMut(&[f32]) -> Result<()>) -> Result<()> {
         self.admit(tokens)?;
         let (vocabulary, mut from, mut taken) = (self.vocabulary(), 0, Ok(()));
-        self.persist(|mut attempt| {
-            attempt.stream(&Request::Logits { tokens: tokens.to_vec(), from, step }, &NEVER, |reply| {
-                if let Reply::Logits(1.., logits) = reply {
-                    from += logits.len() / vocabulary;
-                    taken = rows(&logits);
+        self.persist(|Attempt { link, device, probe, .. }| {
+            let wait = device.long_wait(probe, format!("logits from {}", device.name()), &NEVER);
+            link.send(&Request::Logits { tokens: tokens.to_vec(), from, step }, &wait)?;
+            while taken.is_ok() {
+                match link.receive(&wait)? {
+                    Reply::Logits(1.., logits) => (from, taken) = (from + logits.len() / vocabulary, rows(&logits)),
+                    reply if reply.ends_request() => break,
+                    _ => {}
                 }
-                if taken.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-            })
+            }
+            Ok(())
         })?;
         taken
     }
 
-    /// Times one repetition, on the path of [`generate`](Self::generate). A fault is an error here, since a figure
-    /// must belong to one variant.
+    /// Times one repetition, on the path of [`answer`](Self::answer). A fault is an error here, since a figure must
+    /// belong to one variant.
     pub fn measure(&mut self, workload: &Workload, sampling: Sampling) -> Result<Speed> {
         let Workload { prompt, generate, depth } = *workload;
         let (needed, context) = (workload.context(), self.context());
         ensure!(needed <= context, "the benchmark needs a context of {needed}, and it is {context}");
-        sampling_is_finite(sampling)?;
         let (sequences, vocabulary) = (self.probe.options.sequences, self.vocabulary());
-        // Each sequence has its own made-up text. `branch` changes it from `depth` on, so that only that much is reused.
-        let mut times = |length: usize, branch: usize, limit: usize| -> Result<Vec<Instant>> {
-            let token = |sequence: usize, at: usize| {
-                ((sequence * 7919 + at * 104_729 + if at < depth { 0 } else { branch }) % vocabulary) as u32
+        // Each sequence has its own made-up text, of which only the first `depth` tokens are reused.
+        let mut times = |length: usize, limit: usize| -> Result<Stopwatch> {
+            let job = |sequence: usize| {
+                let prompt = (0..length).map(|at| ((sequence * 7919 + at * 104_729) % vocabulary) as u32).collect();
+                Job { prompt, limit, sampling, reusable: Some(depth), ..Job::default() }
             };
-            let prompts = (0..sequences).map(|sequence| (0..length).map(|at| token(sequence, at)).collect()).collect();
-            let request = Request::Generate { prompts, limit, stop: Vec::new(), sampling };
-            let mut times = vec![Instant::now()];
-            self.attempt(|mut attempt| {
-                attempt.stream(&request, &NEVER, |reply| {
-                    times.extend(matches!(reply, Reply::Tokens(_)).then(Instant::now));
-                    ControlFlow::Continue(())
-                })
-            })?;
-            Ok(times)
+            let jobs = (0..sequences).map(job).collect();
+            let mut watch = Stopwatch { jobs, start: Instant::now(), tokens: Vec::new(), refusal: None };
+            self.attempt(|attempt| Flight::new(&mut watch, vocabulary).carry(attempt))?;
+            if let Some(refusal) = watch.refusal { bail!(refusal) } else { Ok(watch) }
         };
         let rate = |tokens: usize, from: Instant, to: Instant| (tokens * sequences) as f64 / (to - from).as_secs_f64();
 
-        // The first token of the decode run brings the context to its depth, and is not timed.
-        let decode = times(depth + 1, 0, generate + 1)?;
         let mut speed = Speed::default();
         if generate > 0 {
-            speed.decode_tokens_per_s = rate(generate, decode[1], decode[generate + 1]);
+            // With the context at its depth, all sequences get their first token in one step. That is not timed.
+            (depth > 0).then(|| times(depth, 1)).transpose()?;
+            let tokens = times(depth + 1, generate + 1)?.tokens;
+            speed.decode_tokens_per_s = rate(generate, tokens[sequences - 1], tokens[tokens.len() - 1]);
         }
         if prompt > 0 {
-            if depth > 0 {
-                // Not every model can go back from the decode run's end.
-                times(depth, 0, 1)?;
-            }
-            let prefill = times(depth + prompt, 1, 1)?;
-            speed.prefill_tokens_per_s = rate(prompt, prefill[0], prefill[1]);
+            (depth > 0).then(|| times(depth, 1)).transpose()?;
+            let Stopwatch { start, tokens, .. } = times(depth + prompt, 1)?;
+            speed.prefill_tokens_per_s = rate(prompt, start, tokens[sequences - 1]);
         }
         Ok(speed)
     }
 
     fn admit(&mut self, tokens: &[u32]) -> Result<()> {
-        let (count, vocabulary) = (tokens.len(), self.vocabulary());
-        ensure!(count > 0, "there are no tokens to start from");
-        for &token in tokens {
-            ensure!((token as usize) < vocabulary, "token {token} is outside the vocabulary of {vocabulary}");
-        }
+        let count = tokens.len();
+        job::check_tokens(tokens, self.vocabulary())?;
         if count <= self.model.trained_context {
             self.reserve(count)?;
         }
@@ -172,33 +136,54 @@ impl Engine {
     }
 }
 
-/// JSON has no form for other numbers, so they could not reach the worker.
-fn sampling_is_finite(sampling: Sampling) -> Result<()> {
-    let survives = serde_json::from_value::<Sampling>(serde_json::to_value(sampling)?).is_ok();
-    ensure!(survives, "the sampling settings must be finite numbers");
-    Ok(())
+/// The client of [`Engine::generate`].
+struct Single<'a, F> {
+    id: JobId,
+    job: Option<Job>,
+    cancel: &'a AtomicBool,
+    token: F,
+    end: Option<Result<Finish>>,
+    is_over: bool,
 }
 
-impl Attempt<'_> {
-    /// Passes on the replies to a request until it ends, or `each` breaks.
-    fn stream(
-        &mut self,
-        request: &Request,
-        cancel: &AtomicBool,
-        mut each: impl FnMut(Reply) -> ControlFlow<()>,
-    ) -> Result<(), Failure> {
-        let what = format!("an answer from {}", self.device.name());
-        let prompt = self.device.long_wait(self.probe, what.clone(), cancel);
-        let step = self.device.short_wait(self.probe, what, cancel);
-        self.link.send(request, &prompt)?;
-        let mut reply = self.link.receive(&prompt)?;
-        while !reply.ends_request() {
-            let wait = if matches!(reply, Reply::Tokens(_)) { &step } else { &prompt };
-            if each(reply).is_break() {
-                break;
-            }
-            reply = self.link.receive(wait)?;
+impl<F: FnMut(u32) -> ControlFlow<()>> Client for Single<'_, F> {
+    fn order(&mut self) -> Option<Order> {
+        if let Some(job) = self.job.take() {
+            return Some(Order::Start(self.id, job.into()));
         }
-        Ok(())
+        let is_due = self.end.is_some() || self.cancel.load(Ordering::Relaxed);
+        (is_due && !std::mem::replace(&mut self.is_over, true)).then_some(Order::Cancel(self.id))
+    }
+
+    fn hear(&mut self, _: JobId, event: Event) {
+        self.end = self.end.take().or_else(|| match event {
+            Event::Started { .. } => None,
+            Event::Token(token, _) => (self.token)(token).is_break().then_some(Ok(Finish::Cancelled)),
+            Event::Finished(finish) => Some(Ok(finish)),
+            Event::Refused(reason) => Some(Err(anyhow!(reason))),
+        });
+    }
+}
+
+/// The client of [`Engine::measure`].
+struct Stopwatch {
+    jobs: Vec<Job>,
+    start: Instant,
+    /// When each token came.
+    tokens: Vec<Instant>,
+    refusal: Option<String>,
+}
+
+impl Client for Stopwatch {
+    fn order(&mut self) -> Option<Order> {
+        self.jobs.pop().map(|job| Order::Start(JobId::unique(), job.into()))
+    }
+
+    fn hear(&mut self, _: JobId, event: Event) {
+        match event {
+            Event::Token(..) => self.tokens.push(Instant::now()),
+            Event::Refused(reason) => self.refusal = Some(reason),
+            Event::Started { .. } | Event::Finished(_) => {}
+        }
     }
 }

@@ -4,12 +4,15 @@
 //! state: a choice depends only on the settings, the logits and the tokens so far, so an answer that
 //! is resumed in another process goes on as it would have.
 
+mod grammar;
+mod odds;
+
 use std::cmp::Ordering;
 
 use serde::{Deserialize, Serialize};
 
-/// The most candidates that a back end selects by itself.
-pub const MAX_CANDIDATES: usize = 256;
+pub use grammar::{Grammars, Parser, Spellings};
+pub use odds::Odds;
 
 /// A token and its logit.
 pub type Candidate = (u32, f32);
@@ -64,7 +67,13 @@ impl Sampling {
     pub fn candidates(&self) -> Option<usize> {
         let promotes = self.repeat_penalty < 1.0 || self.presence_penalty.min(self.frequency_penalty) < 0.0;
         let count = self.kept()?.saturating_add(self.window());
-        (!promotes && count <= MAX_CANDIDATES).then_some(count)
+        (!promotes).then_some(count)
+    }
+
+    /// Whether every setting is a finite number.
+    pub fn is_finite(&self) -> bool {
+        let Self { temperature, top_p, min_p, repeat_penalty, presence_penalty, frequency_penalty, .. } = *self;
+        [temperature, top_p, min_p, repeat_penalty, presence_penalty, frequency_penalty].into_iter().all(f32::is_finite)
     }
 
     /// Chooses the token that follows `history`, the whole sequence so far, from candidates in any

@@ -64,7 +64,6 @@ fn the_candidates_asked_for_stand_in_for_the_vocabulary() {
         }
     }
     assert_eq!(PLAIN.candidates(), None);
-    assert_eq!(Sampling { top_k: 257, ..PLAIN }.candidates(), None);
     assert_eq!(Sampling { presence_penalty: -1.0, ..Sampling::DEFAULT }.candidates(), None);
 }
 
@@ -74,4 +73,28 @@ fn unusable_logits_are_refused() {
         assert_eq!(pick(PLAIN, logits, &[]), None);
     }
     assert_eq!(pick(PLAIN, &[f32::NEG_INFINITY, -80.0], &[]), Some(1));
+}
+
+#[test]
+fn odds_are_the_logarithms_of_the_softmax() {
+    let logits = [0.1f32, 0.4, 0.0, 0.5].map(|share| share.ln() + 70.0);
+    let odds = Odds::of(1, [3, 2].into_iter().map(|token| (token, logits[token as usize])), &logits);
+    assert!((odds.logprob.exp() - 0.4).abs() < 1e-5 && (odds.best[0].1.exp() - 0.5).abs() < 1e-5, "{odds:?}");
+    assert_eq!(odds.best[1], (2, -9999.0));
+}
+
+#[test]
+fn a_grammar_masks_what_cannot_follow_and_resumes_anywhere() {
+    let tokens = ["", "", "a", "b", "ab", "c"].map(|text| text.as_bytes().to_vec()).into();
+    let grammars = Grammars::new(&Spellings { tokens, stops: vec![0] }).unwrap();
+    let allowed = |answer: &[u32]| {
+        // A model's output may be longer than its vocabulary.
+        let mut logits = [0.0; 40];
+        grammars.start(r#"start: "ab" (<[1]> "c")?"#.into(), answer).unwrap().mask(&mut logits).unwrap();
+        (0..40).filter(|&token| logits[token] == 0.0).collect::<Vec<_>>()
+    };
+    assert_eq!(allowed(&[]), [2, 4]);
+    assert_eq!(allowed(&[2, 3]), [0, 1]);
+    assert_eq!(allowed(&[4, 1]), [5]);
+    assert!(grammars.start("start: missing".into(), &[]).is_err());
 }

@@ -1,8 +1,10 @@
 //! The worker process: the only place where a driver or a variant is loaded. It does as it is told, and knows no
 //! policy.
 
+mod answer;
 mod driver;
-mod session;
+mod scheduler;
+mod slots;
 
 use std::io::BufReader;
 use std::path::Path;
@@ -15,8 +17,9 @@ use kiln_abi::{Gpu, Options, Source, Variant};
 use crate::failure::Failure;
 use crate::os;
 use crate::protocol::{self, Reply, Request};
+use answer::Compiler;
 use driver::Driver;
-use session::{Host, Session};
+use scheduler::Scheduler;
 
 /// The one argument that a worker is started with.
 pub const ARGUMENT: &str = "--kiln-worker";
@@ -55,10 +58,29 @@ fn serve() -> std::io::Result<()> {
         os::exit_now()
     });
     let mut worker = Worker::default();
-    for request in requests {
-        worker.answer(request, &mut channel).unwrap_or_else(Reply::Failed).write(&mut channel)?;
+    loop {
+        let is_busy = worker.scheduler.as_ref().is_some_and(Scheduler::is_busy);
+        let outcome = match if is_busy { requests.try_recv().ok() } else { requests.recv().ok() } {
+            Some(Request::Spellings(spellings)) => {
+                worker.compiler = Compiler::new(spellings);
+                continue;
+            }
+            Some(Request::Orders(orders)) => {
+                let scheduler = worker.scheduler.as_mut().expect(IN_ORDER);
+                orders.into_iter().for_each(|order| scheduler.obey(order, &worker.compiler));
+                continue;
+            }
+            Some(request) => worker.answer(request, &mut channel),
+            None => worker.scheduler().step().map(Reply::Step),
+        };
+        outcome.unwrap_or_else(Reply::Failed).write(&mut channel)?;
     }
-    Ok(())
+}
+
+/// Whoever takes the replies.
+trait Host {
+    /// Fails with [`Failure::Interrupted`] once no more are wanted.
+    fn tell(&mut self, reply: Reply) -> Result<(), Failure>;
 }
 
 impl Host for os::Channel {
@@ -74,7 +96,8 @@ struct Worker {
     driver: Option<Driver>,
     ordinal: u32,
     variant: Option<Variant>,
-    session: Option<Session<kiln_abi::Session>>,
+    scheduler: Option<Scheduler<kiln_abi::Session>>,
+    compiler: Compiler,
 }
 
 const IN_ORDER: &str = "the host sends its requests in order";
@@ -91,18 +114,17 @@ impl Worker {
             Request::LoadVariant { library, card } => self.load(Path::new(&library), card),
             Request::SelfTest { case, threads } => case.run(self.variant.expect(IN_ORDER), self.gpu(), threads),
             Request::OpenModel { model, context, sequences, threads, rewind } => {
-                self.session = None;
+                self.scheduler = None;
                 let model = Source::File(Path::new(&model));
                 let options = Options { model, context, sequences, threads, gpu: self.gpu() };
                 let backend = self.variant.expect(IN_ORDER).open(&options)?;
-                self.session = Some(Session::new(backend, sequences as usize, rewind));
+                self.scheduler = Some(Scheduler::new(backend, sequences as usize, rewind, self.driver.is_some()));
                 Ok(())
             }
-            Request::Logits { tokens, from, step } => self.session().logits(&tokens, from, step, host),
-            Request::Generate { prompts, limit, stop, sampling } => {
-                self.session().generate(prompts, limit, &stop, sampling, host)
+            Request::Logits { tokens, from, step } => {
+                self.scheduler().logits(&tokens, from, step, |rows| host.tell(Reply::Logits(rows.len(), rows.to_vec())))
             }
-            Request::Cancel => unreachable!("the thread that reads requests keeps these"),
+            Request::Cancel | Request::Spellings(_) | Request::Orders(_) => unreachable!("these have no answer"),
         };
         match outcome {
             Ok(()) | Err(Failure::Interrupted) => Ok(Reply::Done),
@@ -127,7 +149,7 @@ impl Worker {
         self.driver.as_ref().expect(IN_ORDER)
     }
 
-    fn session(&mut self) -> &mut Session<kiln_abi::Session> {
-        self.session.as_mut().expect(IN_ORDER)
+    fn scheduler(&mut self) -> &mut Scheduler<kiln_abi::Session> {
+        self.scheduler.as_mut().expect(IN_ORDER)
     }
 }
