@@ -13,6 +13,7 @@ namespace cg = cooperative_groups;
 __constant__ int primes[8] = {2, 3, 5, 7, 11, 13, 17, 19};
 __device__ float weights[4] = {0.5f, -1.25f, 2.0f};
 __device__ const float* last_weights = weights + 2;
+__managed__ int least_scale = 1;
 
 struct Span {
     short start;
@@ -53,7 +54,7 @@ __global__ void everyday(int scale, uint32_t* integers, float* floats) {
     const int64_t wide = (int64_t)a << 29 ^ b;
     uint32_t* n = integers + 24 * id;
     float* f = floats + 24 * id;
-    assert(scale > 0);
+    assert(scale >= least_scale);
     if (scale > 1000) printf("%d\n", scale);
 
     if (threadIdx.x < 16) histogram[threadIdx.x] = 0;

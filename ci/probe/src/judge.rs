@@ -118,6 +118,10 @@ mod tests {
 
     /// The verdicts on builds that each store one float, given as a PTX literal, at an offset.
     fn verdicts(keys: &str, stores: &[(&str, u32)]) -> Vec<Verdict> {
+        verdicts_of("grid = [1]\nblock = [1]", keys, stores)
+    }
+
+    fn verdicts_of(shape: &str, keys: &str, stores: &[(&str, u32)]) -> Vec<Verdict> {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("two.bin"), 2f32.to_le_bytes()).unwrap();
         let build = |(index, (value, offset)): (usize, &(&str, u32))| {
@@ -127,11 +131,23 @@ mod tests {
                 .unwrap();
             Build { ptx, registers: [("_Z1kPf".into(), 8)].into() }
         };
-        let text = "source = 'two.bin'\nkernel = 'k'\ngrid = [1]\nblock = [1]\n\
-                    [[argument]]\ntype = 'f32'\ncount = 1\noutput = true\n";
-        let file = LaunchFile::parse(&format!("{text}{keys}"), folder.path()).unwrap();
+        let output = "[[argument]]\ntype = 'f32'\ncount = 1\noutput = true";
+        let text = format!("source = 'two.bin'\nkernel = 'k'\n{shape}\n{output}\n{keys}");
+        let file = LaunchFile::parse(&text, folder.path()).unwrap();
         let builds: Vec<_> = stores.iter().enumerate().map(build).collect();
         judge(&file, &builds).unwrap().into_iter().map(|finding| finding.verdict).collect()
+    }
+
+    #[test]
+    fn a_launch_past_the_architectures_limits_is_no_fault() {
+        for (shape, verdict) in [
+            ("grid = [1, 65536]\nblock = [1]", Verdict::OverLimit),
+            ("grid = [1]\nblock = [33, 32]", Verdict::OverLimit),
+            ("grid = [1]\nblock = [1]\nshared_bytes = 65537", Verdict::OverLimit),
+            ("grid = [65536]\nblock = [1]\nshared_bytes = 65536", Verdict::Ok),
+        ] {
+            assert_eq!(verdicts_of(shape, "", &[("1.0", 0)]), [verdict], "{shape}");
+        }
     }
 
     #[test]

@@ -21,16 +21,23 @@ struct Arguments {
     /// Run only this case, or with a final `*` those that start so. May be repeated.
     #[arg(long = "case")]
     cases: Vec<String>,
+    /// Only print the cases' names.
+    #[arg(long)]
+    list: bool,
 }
 
 fn main() -> Result<ExitCode> {
-    let Arguments { library, driver, device, cases } = Arguments::parse();
+    let Arguments { library, driver, device, cases, list } = Arguments::parse();
     let matches = |name: &str, pattern: &String| {
         pattern.strip_suffix('*').map_or(name == pattern, |start| name.starts_with(start))
     };
     let mut chosen = suite(driver.is_some());
     chosen.retain(|(name, _)| cases.is_empty() || cases.iter().any(|pattern| matches(name, pattern)));
     ensure!(!chosen.is_empty(), "no case matches {}", cases.join(" or "));
+    if list {
+        chosen.iter().for_each(|(name, _)| println!("{name}"));
+        return Ok(ExitCode::SUCCESS);
+    }
 
     // SAFETY: running the library that the caller names is this program's purpose.
     let variant = unsafe { Variant::load(&std::path::absolute(library)?) }?;

@@ -11,6 +11,7 @@ impl Limits {
     /// Static shared memory, and dynamic without opting in.
     pub const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
     pub const REGISTERS_PER_THREAD: u32 = 255;
+    pub const LOCAL_BYTES_PER_THREAD: u32 = 512 << 10;
     pub const THREADS_PER_BLOCK: u32 = 1024;
     pub const BLOCK: [u32; 3] = [1024, 1024, 64];
     pub const GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];

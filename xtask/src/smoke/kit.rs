@@ -56,6 +56,7 @@ pub fn make(builder: Builder, card: Architecture, out: &Path) -> Result<PathBuf>
     }
     archive.text(INDEX, serde_json::to_vec_pretty(&entries)?);
     archive.program("run", LAUNCHER.into());
+    archive.program("sanitize", read(&workshop.root.join("ci/sanitize"))?);
     archive.program(SUITE, read(&cargo::smoke_suite(workshop)?.path)?);
     archive.program("xtask", read(&std::env::current_exe()?)?);
     Ok(archive.write(out)?.0)

@@ -205,6 +205,7 @@ fn a_dependent_launch_overlaps_until_it_waits() {
 fn launches_past_the_limits_are_refused() {
     assert_eq!(Bench::new().launch(1, 1025, false, "").unwrap_err().kind, FaultKind::OverLimit);
     needs(1, 1, FaultKind::OverLimit, "~//~ .shared .b8 big[49152]; st.shared.u8 [big], t;\n");
+    needs(1, 1, FaultKind::OverLimit, "~//~ .local .b8 deep[524304]; st.local.u8 [deep], t;\n");
 }
 
 #[test]

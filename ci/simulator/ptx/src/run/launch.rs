@@ -12,6 +12,7 @@ use crate::module::Kernel;
 
 const MOST_THREADS: u64 = Limits::THREADS_PER_BLOCK as u64;
 const PLAIN_SHARED_BYTES: u64 = Limits::DEFAULT_SHARED_BYTES as u64;
+const LOCAL_BYTES: u64 = Limits::LOCAL_BYTES_PER_THREAD as u64;
 /// A multiprocessor of any architecture holds this many blocks and threads.
 const RESIDENT_BLOCKS: u64 = 16;
 const RESIDENT_THREADS: u64 = 1024;
@@ -61,6 +62,8 @@ impl Launch<'_> {
             format!("{total} bytes of shared memory, where the limit is {}", hardware.shared_bytes)
         } else if dynamic > allowed {
             format!("{dynamic} bytes of dynamic shared memory, where it has opted in to {allowed}")
+        } else if kernel.local_bytes > LOCAL_BYTES {
+            format!("{} bytes of local memory for each thread, where the limit is {LOCAL_BYTES}", kernel.local_bytes)
         } else if !kernel.parameter_sizes().eq(self.arguments.iter().map(Vec::len)) {
             format!("arguments that do not have its parameters' sizes, {:?}", Vec::from_iter(kernel.parameter_sizes()))
         } else {

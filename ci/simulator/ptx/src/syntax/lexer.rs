@@ -148,6 +148,7 @@ impl<'a> Lexer<'a> {
             for attribute in self.next().split('.').skip(1) {
                 match attribute {
                     "ptr" => pointer = true,
+                    "attribute" => self.skip_past(")")?, // Managed memory is global memory to a kernel.
                     "align" if pointer => _ = self.number()?,
                     "align" => align = Some(self.number()?),
                     "reg" => space = Some(Space::Register),
