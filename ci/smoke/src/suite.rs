@@ -21,6 +21,7 @@ pub fn suite(on_gpu: bool) -> Vec<(String, Case)> {
     for (group, cases) in [("block", block_cases()), ("shape", shape_cases()), ("extreme", extreme_cases())] {
         all.extend(cases.into_iter().map(|(name, case)| (format!("{group}/{name}"), case)));
     }
+    all.extend(paged_cases().into_iter().filter(|_| on_gpu).map(|(name, case)| (format!("paged/{name}"), case)));
     all.extend(on_gpu.then(|| ("extreme/weights-past-4-GiB".into(), far_weights_case())));
     all
 }
@@ -118,6 +119,20 @@ fn block_cases() -> Vec<(&'static str, Case)> {
         ("experts-beside-dense", Case::new(Recipe { layers: 2, experts: 4, ..gemma })),
         ("shared-unlike-gates", Case::new(unlike_gates)),
         ("wide-post-norms", Case::feeding(Recipe { width: 6200, inner: 8, ..windowed(5) }, &[2, 1])),
+    ]
+}
+
+/// Experts in host memory: in several rounds and in one, with each kind of router, with biases and unlike gates.
+fn paged_cases() -> [(&'static str, Case); 4] {
+    let paged = |recipe, slots| {
+        let case = Case::feeding(Recipe { experts: 7, head_size: 32, ..recipe }, &[9, 1, 1, 2, 1, 1]);
+        Case { expert_slots: Some(slots), ..case }
+    };
+    [
+        ("biases", paged(Recipe { layers: 1, ..slim(Family::GptOss) }, 3)),
+        ("sigmoids", paged(slim(Family::DeepSeek2), 4)),
+        ("scales", paged(Recipe { layers: 2, ..slim(Family::Gemma4) }, 2)),
+        ("unlike-gates", paged(Recipe { width: 64, up_format: Format::Q8_0, ..slim(Family::Qwen3Moe) }, 3)),
     ]
 }
 

@@ -59,7 +59,7 @@ impl From<kiln_abi::Error> for Failure {
     fn from(error: kiln_abi::Error) -> Self {
         match error.kind {
             ErrorKind::Invalid => Self::Invalid(error.message),
-            ErrorKind::OutOfMemory => Self::OutOfMemory(error.message),
+            ErrorKind::OutOfMemory | ErrorKind::CannotPin => Self::OutOfMemory(error.message),
             ErrorKind::Fault => Self::Fault(error.message),
         }
     }

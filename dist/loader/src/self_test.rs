@@ -86,7 +86,7 @@ impl Case {
             }
             Err(error) => match error.kind {
                 ErrorKind::Invalid => Err(Failure::Unsupported(error.message)),
-                ErrorKind::OutOfMemory => Err(error.into()),
+                ErrorKind::OutOfMemory | ErrorKind::CannotPin => Err(error.into()),
                 ErrorKind::Fault => fault(format!("failed: {error}")),
             },
         }

@@ -12,6 +12,8 @@ pub enum ErrorKind {
     OutOfMemory = 2,
     /// The library, the driver or the device failed. The process must not use the device again.
     Fault = 3,
+    /// The system will not pin as much host memory as the share needs.
+    CannotPin = 4,
 }
 
 #[derive(Clone, Debug)]

@@ -1,15 +1,18 @@
-//! The library's side: a [`Backend`] behind the C table. No panic crosses it.
+//! The library's side: a [`Stage`] behind the C table. No panic crosses it.
 
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::raw::{self, Sink};
-use crate::{ABI_VERSION, Backend, Batch, Error, ErrorKind, Gpu, Options, Output, Result, Source};
+use crate::{ABI_VERSION, Batch, Error, ErrorKind, Footprint, Gpu, Options, Output, Result, Share, Source, Stage};
 
 pub use crate::raw::Table;
 
 /// A back end that a library can export.
-pub trait Open: Backend + Sized {
+pub trait Open: Stage + Sized {
+    /// What `open` would allocate.
+    fn footprint(options: &Options) -> Result<Footprint>;
+
     fn open(options: &Options) -> Result<Self>;
 }
 
@@ -23,23 +26,41 @@ macro_rules! export {
 }
 
 pub const fn table<B: Open>() -> Table {
-    Table { abi_version: ABI_VERSION, open: open::<B>, forward: forward::<B>, kernels: kernels::<B>, close: close::<B> }
+    Table {
+        abi_version: ABI_VERSION,
+        footprint: footprint::<B>,
+        open: open::<B>,
+        forward: forward::<B>,
+        kernels: kernels::<B>,
+        close: close::<B>,
+    }
 }
 
 // SAFETY, for all below: `host` keeps each argument alive for the call, and passes only sessions that `open` made.
 
-unsafe extern "C" fn open<B: Open>(raw: &raw::Options, session: &mut *mut c_void, error: Sink) -> u32 {
-    let options = unsafe {
+unsafe fn options(raw: &raw::Options) -> Options<'_> {
+    unsafe {
         Options {
             model: raw.model_path.path().map_or(Source::Memory(raw.model_bytes.get()), Source::File),
             context: raw.context,
             sequences: raw.sequences,
             threads: raw.threads,
             gpu: raw.driver_path.path().map(|driver| Gpu { driver, ordinal: raw.ordinal }),
+            share: Share { holds: raw.holds.get(), expert_slots: raw.expert_slots, chunk_tokens: raw.chunk_tokens },
         }
-    };
+    }
+}
+
+unsafe extern "C" fn footprint<B: Open>(raw: &raw::Options, footprint: &mut Footprint, error: Sink) -> u32 {
     guarded(error, || {
-        *session = Box::into_raw(Box::new(B::open(&options)?)).cast();
+        *footprint = B::footprint(&unsafe { options(raw) })?;
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn open<B: Open>(raw: &raw::Options, session: &mut *mut c_void, error: Sink) -> u32 {
+    guarded(error, || {
+        *session = Box::into_raw(Box::new(B::open(&unsafe { options(raw) })?)).cast();
         Ok(())
     })
 }
@@ -47,13 +68,20 @@ unsafe extern "C" fn open<B: Open>(raw: &raw::Options, session: &mut *mut c_void
 unsafe extern "C" fn forward<B: Open>(
     session: *mut c_void,
     raw: &raw::Batch,
+    leg: Option<&raw::Leg>,
     out: &mut raw::Output,
     error: Sink,
 ) -> u32 {
     let backend = unsafe { &mut *session.cast::<B>() };
     let batch = unsafe { Batch { tokens: raw.tokens.get(), spans: raw.spans.get(), top: raw.top } };
     guarded(error, || {
-        match backend.forward(&batch)? {
+        let output = match leg {
+            None => backend.forward(&batch),
+            Some(&raw::Leg { first_step, end_step, stream, floats }) => {
+                backend.run(&batch, first_step..end_step, unsafe { std::slice::from_raw_parts_mut(stream, floats) })
+            }
+        };
+        match output? {
             Output::Logits(logits) => out.logits = logits.into(),
             Output::Top(top) => out.top = top.into(),
         }

@@ -1,10 +1,13 @@
 //! The program's side: a library's C table as a [`Backend`].
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::path::Path;
 
 use crate::raw::{self, Sink, Table};
-use crate::{ABI_VERSION, Backend, Batch, Error, ErrorKind, KernelUse, Options, Output, Result, Source};
+use crate::{
+    ABI_VERSION, Backend, Batch, Error, ErrorKind, Footprint, KernelUse, Options, Output, Result, Source, Stage,
+};
 
 /// A loaded library. It stays loaded, since its threads and the driver's may outlive any session.
 #[derive(Clone, Copy)]
@@ -33,24 +36,38 @@ impl Variant {
         Self { table }
     }
 
+    /// What [`open`](Self::open) would allocate.
+    pub fn footprint(&self, options: &Options) -> Result<Footprint> {
+        let mut footprint = Footprint::default();
+        // SAFETY: everything that the options point to outlives the call.
+        checked(|error| unsafe { (self.table.footprint)(&raw_options(options), &mut footprint, error) })?;
+        Ok(footprint)
+    }
+
     pub fn open(&self, options: &Options) -> Result<Session> {
-        let (model_path, model_bytes) = match options.model {
-            Source::File(path) => (path.into(), Default::default()),
-            Source::Memory(bytes) => (Default::default(), bytes.into()),
-        };
-        let raw = raw::Options {
-            model_path,
-            model_bytes,
-            driver_path: options.gpu.map(|gpu| gpu.driver.into()).unwrap_or_default(),
-            ordinal: options.gpu.map_or(0, |gpu| gpu.ordinal),
-            context: options.context,
-            sequences: options.sequences,
-            threads: options.threads,
-        };
         let mut handle = std::ptr::null_mut();
-        // SAFETY: everything that `raw` points to outlives the call.
-        checked(|error| unsafe { (self.table.open)(&raw, &mut handle, error) })?;
+        // SAFETY: as above.
+        checked(|error| unsafe { (self.table.open)(&raw_options(options), &mut handle, error) })?;
         Ok(Session { table: self.table, handle })
+    }
+}
+
+fn raw_options(options: &Options) -> raw::Options {
+    let (model_path, model_bytes) = match options.model {
+        Source::File(path) => (path.into(), Default::default()),
+        Source::Memory(bytes) => (Default::default(), bytes.into()),
+    };
+    raw::Options {
+        model_path,
+        model_bytes,
+        driver_path: options.gpu.map(|gpu| gpu.driver.into()).unwrap_or_default(),
+        ordinal: options.gpu.map_or(0, |gpu| gpu.ordinal),
+        context: options.context,
+        sequences: options.sequences,
+        threads: options.threads,
+        holds: options.share.holds.into(),
+        expert_slots: options.share.expert_slots,
+        chunk_tokens: options.share.chunk_tokens,
     }
 }
 
@@ -62,12 +79,25 @@ pub struct Session {
 
 // SAFETY, for all below: `handle` came from this table's `open`, and is closed only on drop.
 
-impl Backend for Session {
-    fn forward(&mut self, batch: &Batch) -> Result<Output<'_>> {
+impl Session {
+    fn feed(&mut self, batch: &Batch, leg: Option<&raw::Leg>) -> Result<Output<'_>> {
         let raw = raw::Batch { tokens: batch.tokens.into(), spans: batch.spans.into(), top: batch.top };
         let mut out = raw::Output { logits: Default::default(), top: Default::default() };
-        checked(|error| unsafe { (self.table.forward)(self.handle, &raw, &mut out, error) })?;
+        checked(|error| unsafe { (self.table.forward)(self.handle, &raw, leg, &mut out, error) })?;
         Ok(unsafe { if batch.top == 0 { Output::Logits(out.logits.get()) } else { Output::Top(out.top.get()) } })
+    }
+}
+
+impl Stage for Session {
+    fn run(&mut self, batch: &Batch, steps: Range<usize>, stream: &mut [f32]) -> Result<Output<'_>> {
+        let (floats, stream) = (stream.len(), stream.as_mut_ptr());
+        self.feed(batch, Some(&raw::Leg { first_step: steps.start, end_step: steps.end, stream, floats }))
+    }
+}
+
+impl Backend for Session {
+    fn forward(&mut self, batch: &Batch) -> Result<Output<'_>> {
+        self.feed(batch, None)
     }
 
     fn kernels(&self) -> Vec<KernelUse> {
@@ -94,6 +124,7 @@ fn checked(call: impl FnOnce(Sink) -> u32) -> Result<()> {
         0 => return Ok(()),
         1 => ErrorKind::Invalid,
         2 => ErrorKind::OutOfMemory,
+        4 => ErrorKind::CannotPin,
         _ => ErrorKind::Fault,
     };
     Err(Error { kind, message })

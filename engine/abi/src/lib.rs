@@ -7,14 +7,16 @@ mod error;
 pub mod guest;
 mod host;
 mod raw;
+mod share;
 
 use std::path::Path;
 
 pub use error::{Error, ErrorKind, Result};
 pub use host::{Session, Variant};
+pub use share::{Footprint, Hold, Share, Stage};
 
 /// Changes whenever a type that crosses the boundary does.
-pub const ABI_VERSION: u32 = 1;
+pub const ABI_VERSION: u32 = 2;
 
 /// The most candidates that [`Batch::top`] may ask for.
 pub const MAX_TOP: u32 = 256;
@@ -28,6 +30,16 @@ pub trait Backend {
     fn kernels(&self) -> Vec<KernelUse>;
 }
 
+impl<B: Backend + ?Sized> Backend for Box<B> {
+    fn forward(&mut self, batch: &Batch) -> Result<Output<'_>> {
+        (**self).forward(batch)
+    }
+
+    fn kernels(&self) -> Vec<KernelUse> {
+        (**self).kernels()
+    }
+}
+
 /// What to load, and where.
 #[derive(Clone, Copy, Debug)]
 pub struct Options<'a> {
@@ -39,6 +51,7 @@ pub struct Options<'a> {
     pub threads: u32,
     /// Required by CUDA variants, ignored by CPU ones.
     pub gpu: Option<Gpu<'a>>,
+    pub share: Share<'a>,
 }
 
 /// Where a GGUF model comes from.

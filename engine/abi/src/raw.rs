@@ -3,16 +3,18 @@
 use std::ffi::{OsStr, c_void};
 use std::path::Path;
 
-use crate::{Candidate, Span};
+use crate::{Candidate, Footprint, Hold, Span};
 
 /// What the library's one symbol, `kiln_variant`, holds. The version comes first in every release.
 ///
-/// `open` and `forward` return 0, or an [`ErrorKind`](crate::ErrorKind) after passing its message to the sink.
+/// A function with an `error` returns 0, or an [`ErrorKind`](crate::ErrorKind) after passing its message there.
 #[repr(C)]
 pub struct Table {
     pub abi_version: u32,
+    pub footprint: unsafe extern "C" fn(&Options, &mut Footprint, error: Sink) -> u32,
     pub open: unsafe extern "C" fn(&Options, session: &mut *mut c_void, error: Sink) -> u32,
-    pub forward: unsafe extern "C" fn(session: *mut c_void, &Batch, &mut Output, error: Sink) -> u32,
+    /// Without a leg, through the whole model.
+    pub forward: unsafe extern "C" fn(session: *mut c_void, &Batch, Option<&Leg>, &mut Output, error: Sink) -> u32,
     /// Passes the sink a line for each kernel: its module, name and launches, with spaces between.
     pub kernels: unsafe extern "C" fn(session: *mut c_void, lines: Sink),
     pub close: unsafe extern "C" fn(session: *mut c_void),
@@ -28,6 +30,9 @@ pub struct Options {
     pub context: u32,
     pub sequences: u32,
     pub threads: u32,
+    pub holds: Slice<Hold>,
+    pub expert_slots: u32,
+    pub chunk_tokens: u32,
 }
 
 #[repr(C)]
@@ -35,6 +40,15 @@ pub struct Batch {
     pub tokens: Slice<u32>,
     pub spans: Slice<Span>,
     pub top: u32,
+}
+
+/// The other arguments of [`Stage::run`](crate::Stage::run).
+#[repr(C)]
+pub struct Leg {
+    pub first_step: usize,
+    pub end_step: usize,
+    pub stream: *mut f32,
+    pub floats: usize,
 }
 
 /// Points into the session, until its next call.

@@ -8,7 +8,7 @@ use std::ops::Range;
 use anyhow::Result;
 use kiln_abi::Options;
 use kiln_model::Chunk;
-use kiln_model::plan::WINDOW_REWIND;
+use kiln_model::plan::{Attention, Block, Keys, WINDOW_REWIND};
 
 use crate::kernels::attention::{self, Column, Mix, PAGE, page_columns};
 use crate::pages::Pages;
@@ -62,13 +62,38 @@ impl Mixed {
     }
 }
 
+impl Shape {
+    /// Of the cache that a block fills, if it does.
+    pub fn of(block: &Block) -> Option<Self> {
+        match *block {
+            Block::Attention(Attention { keys: Keys::Own(_), kv_heads, head_size, window, .. }) => {
+                Some(Self { heads: kv_heads, key_size: head_size, value_size: head_size, window })
+            }
+            Block::LatentAttention(ref block) => {
+                let value_size = block.latent.rows();
+                Some(Self { heads: 1, key_size: value_size + block.rotary_key.rows(), value_size, window: None })
+            }
+            _ => None,
+        }
+    }
+
+    /// The pages of each head of each sequence, and the columns of them all.
+    fn size(self, chunk_tokens: usize, options: &Options) -> (usize, usize) {
+        // A chunk is stored before it attends. The extra page keeps the two ends of the ring apart.
+        let ring = self.window.map_or(usize::MAX, |window| window + chunk_tokens.max(WINDOW_REWIND as usize) + PAGE);
+        let pages = ring.min(options.context as usize).div_ceil(PAGE);
+        (pages, options.sequences as usize * pages * self.heads * page_columns(self.key_size, self.value_size))
+    }
+}
+
 impl Cache {
     pub fn new(shape: Shape, chunk_tokens: usize, options: &Options) -> Result<Self> {
-        // A chunk is stored before it attends. The extra page keeps the two ends of the ring apart.
-        let ring = shape.window.map_or(usize::MAX, |window| window + chunk_tokens.max(WINDOW_REWIND as usize) + PAGE);
-        let pages = ring.min(options.context as usize).div_ceil(PAGE);
-        let length = options.sequences as usize * pages * shape.heads * page_columns(shape.key_size, shape.value_size);
-        Ok(Self { columns: Pages::new(length, "one layer's cache")?, pages, shape })
+        let (pages, columns) = shape.size(chunk_tokens, options);
+        Ok(Self { columns: Pages::new(columns, "one layer's cache")?, pages, shape })
+    }
+
+    pub fn bytes(shape: Shape, chunk_tokens: usize, options: &Options) -> usize {
+        shape.size(chunk_tokens, options).1 * size_of::<Column>()
     }
 
     /// `entry` writes the key and the value of a token's head.

@@ -7,6 +7,7 @@ mod blocks;
 mod cache;
 mod cores;
 mod coverage;
+mod footprint;
 #[path = "../../../kernels/cpu/mod.rs"]
 mod kernels;
 mod multiplier;
@@ -20,10 +21,10 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use bytemuck::{Zeroable, cast_slice};
-use kiln_abi::{KernelUse, Options, Span};
+use kiln_abi::{Footprint, KernelUse, Options, Span};
 use kiln_gguf::Gguf;
-use kiln_model::plan::{Attention, Block, Keys};
-use kiln_model::{Capacity, Chunk, Engine, Executor, Plan, Rows};
+use kiln_model::plan::Block;
+use kiln_model::{Capacity, Chunk, Engine, Executor, Load, Plan, Rows};
 
 use blocks::{Memory, Pass, Workspace};
 use kernels::{Dots, Floats, LANES, Words};
@@ -55,39 +56,51 @@ struct Scratch {
     values: Vec<f32>,
 }
 
-impl Executor for Cpu {
+impl Load for Cpu {
+    fn footprint(plan: &Plan, options: &Options) -> Result<Footprint> {
+        Ok(footprint::of(plan, options))
+    }
+
     fn load(gguf: Gguf, plan: Plan, options: &Options) -> Result<Self> {
         let asked = options.threads;
         ensure!(asked <= MAX_THREADS, "{asked} threads were asked for, and the limit is {MAX_THREADS}");
         let mut threads = Threads::new(if asked == 0 { cores::usable() } else { asked as usize })?;
-        let memory = |block| Memory::new(block, chunk_tokens(&plan), options);
-        let memories = plan.blocks().map(memory).collect::<Result<_>>()?;
-        let weights = Weights::load(&gguf, &plan, fastest_dots()?, &mut threads)?;
+        let memory = |(index, block)| match options.share.has(index) {
+            true => Memory::new(block, chunk_tokens(&plan), options),
+            false => Ok(Memory::None),
+        };
+        let memories = plan.blocks().enumerate().map(memory).collect::<Result<_>>()?;
+        let weights = Weights::load(&gguf, plan.matrices_in(options.share), fastest_dots()?, &mut threads)?;
         Ok(Self { gguf, plan, memories, workspace: Workspace::new(Multiplier::new(threads, weights)) })
     }
+}
 
+impl Executor for Cpu {
     fn capacity(&self) -> Capacity {
         Capacity { tokens: chunk_tokens(&self.plan), outputs: 64 }
     }
 
     fn run(&mut self, chunk: &Chunk, rows: &mut Rows) -> Result<()> {
-        self.workspace.start(&self.gguf, &self.plan, &chunk.tokens)?;
-        let steps = self.plan.steps.len();
-        let last_memory = self.memories.iter().rposition(|memory| !matches!(memory, Memory::None));
-        match last_memory.filter(|_| chunk.outputs.len() < chunk.tokens.len()) {
-            None => self.run_steps(0..steps, chunk),
-            // Once the last step that remembers it has done so, a token that wants no output has no more effect.
-            Some(last) => {
-                self.run_steps(0..last, chunk);
-                let next = self.remember(last, chunk);
-                if chunk.outputs.is_empty() {
-                    return Ok(());
-                }
-                self.workspace.keep(&chunk.outputs);
-                self.run_steps(next..steps, &only_outputs(chunk));
-            }
+        self.workspace.start(&self.gguf, &self.plan, chunk)?;
+        let (first, steps) = (chunk.steps.start, self.plan.steps.len());
+        if chunk.steps.end <= steps {
+            self.run_steps(chunk.steps.clone(), chunk);
+            let stream = |token| &cast_slice(self.workspace.residual.row(token))[..self.plan.width];
+            (0..chunk.tokens.len()).for_each(|token| rows.push_stream(stream(token)));
+            return Ok(());
         }
-        self.predict(rows);
+        let last_memory = self.memories.iter().rposition(|memory| !matches!(memory, Memory::None));
+        // Once the last step that remembers it has done so, a token that wants no output has no more effect.
+        let mut next = first;
+        if let Some(last) = last_memory.filter(|&last| last >= first && chunk.outputs.len() < chunk.tokens.len()) {
+            self.run_steps(first..last, chunk);
+            next = self.remember(last, chunk);
+        }
+        if !chunk.outputs.is_empty() {
+            self.workspace.keep(&chunk.outputs);
+            self.run_steps(next..steps, &only_outputs(chunk));
+            self.predict(rows);
+        }
         Ok(())
     }
 
@@ -101,8 +114,7 @@ impl Cpu {
         let mut rotations = Rotations::new(chunk);
         for index in steps {
             let step = &self.plan.steps[index];
-            let owner =
-                if let Block::Attention(Attention { keys: Keys::Of(owner), .. }) = step.block { owner } else { index };
+            let owner = step.block.cache_owner().unwrap_or(index);
             let pass = Pass { chunk, post: step.post.as_ref(), workspace: &mut self.workspace };
             pass.run(&step.block, &mut self.memories[owner], &mut rotations);
         }
@@ -157,6 +169,7 @@ fn only_outputs(chunk: &Chunk) -> Chunk {
         tokens: chunk.outputs.iter().map(|&index| chunk.tokens[index as usize]).collect(),
         spans: chunk.spans.iter().filter(|span| span.outputs > 0).map(end).collect(),
         outputs: (0..chunk.outputs.len() as u32).collect(),
+        ..Chunk::default()
     }
 }
 

@@ -40,6 +40,14 @@ impl Residual {
         })
     }
 
+    /// Starts each row as `width` values of `stream`.
+    pub fn fill(&mut self, stream: &[f32], width: usize) {
+        (self.stride, self.tokens) = (width.div_ceil(LANES), stream.len() / width);
+        for (row, values) in self.rows().zip(stream.chunks(width)) {
+            cast_slice_mut(row)[..width].copy_from_slice(values);
+        }
+    }
+
     /// Drops all rows but those of `tokens`, which ascend.
     pub fn keep(&mut self, tokens: &[u32]) {
         for (place, &token) in tokens.iter().enumerate() {

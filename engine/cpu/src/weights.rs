@@ -5,7 +5,6 @@ use std::ops::Range;
 
 use anyhow::Result;
 use kiln_gguf::Gguf;
-use kiln_model::Plan;
 use kiln_model::plan::Matrix;
 
 use crate::Threads;
@@ -36,12 +35,17 @@ pub fn strip_count(matrix: &Matrix) -> usize {
 }
 
 impl Weights {
-    /// Loads all but the tables, of which each token reads its one row from the file.
-    pub fn load(gguf: &Gguf, plan: &Plan, dots: Dots, threads: &mut Threads) -> Result<Self> {
+    /// The tables are not among `held`, since each token reads its one row from the file.
+    pub fn load<'a>(
+        gguf: &Gguf,
+        held: impl Iterator<Item = &'a Matrix>,
+        dots: Dots,
+        threads: &mut Threads,
+    ) -> Result<Self> {
         let length = |matrix: &Matrix| strip_count(matrix) * matrix.tensor.row_bytes();
         let (mut places, mut total) = (HashMap::new(), 0);
         let mut matrices = Vec::new();
-        for matrix in plan.matrices() {
+        for matrix in held {
             places.entry(matrix.tensor.name.clone()).or_insert_with(|| {
                 let start = total;
                 total += matrix.stack() * length(matrix);

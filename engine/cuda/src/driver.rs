@@ -94,12 +94,6 @@ impl Device {
     pub fn make_current(&self) -> Result<()> {
         call!(cuCtxSetCurrent(self.context))
     }
-
-    pub fn free_bytes(&self) -> Result<usize> {
-        let (mut free, mut total) = (0, 0);
-        call!(cuMemGetInfo_v2(&mut free, &mut total))?;
-        Ok(free)
-    }
 }
 
 /// Whether blocks that wait on each other need a cooperative launch: the card has them, and may be shared through
@@ -178,6 +172,8 @@ pub struct Function(sys::CUfunction);
 // SAFETY: as for `Device`.
 unsafe impl Send for Module {}
 unsafe impl Send for Function {}
+unsafe impl Send for Stream {}
+unsafe impl<T: Send> Send for HostMemory<T> {}
 
 impl Module {
     pub fn load(cubin: &[u8]) -> Result<Self> {
@@ -231,6 +227,11 @@ impl Stream {
     /// Pinned `bytes` must stay as they are until the stream is next idle. Others are taken at once.
     pub fn upload(&self, to: Address, bytes: &[u8]) -> Result<()> {
         call!(cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), self.0))
+    }
+
+    /// Either may be the address of pinned host memory.
+    pub fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.0))
     }
 
     pub fn download(&self, from: Address, bytes: &mut [u8]) -> Result<()> {

@@ -6,6 +6,7 @@ mod arena;
 mod driver;
 mod exchange;
 mod kernels;
+mod layout;
 mod lookup;
 mod model;
 mod pass;
@@ -14,34 +15,31 @@ mod upload;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::ops::Range;
 
 use anyhow::{Context, Result};
-use kiln_abi::{Error, ErrorKind, KernelUse, Options};
+use kiln_abi::{Footprint, KernelUse, Options};
 use kiln_gguf::Gguf;
-use kiln_model::plan::Block;
-use kiln_model::{Capacity, Chunk, Engine, Executor, Plan, Rows};
+use kiln_model::{Capacity, Chunk, Engine, Executor, Load, Plan, Rows};
 
-use arena::Arena;
-use driver::{Device, DeviceMemory, Graph, Stream};
+use arena::Memory;
+use driver::{Device, Graph, Stream};
 use exchange::Exchange;
 use kernels::Kernels;
+use layout::Layout;
 use lookup::Lookup;
 use model::Model;
 use pass::{Chain, Pass};
 use scratch::Scratch;
+use upload::Uploader;
 
 kiln_abi::export!(Engine<Cuda>);
 
-/// A chunk holds at most this many tokens, and twice as many where experts share them out.
-const CHUNK_TOKENS: usize = 2048;
-const LEAST_CHUNK_TOKENS: usize = 64;
 const MAX_GRAPHS: usize = 128;
-/// Left free for the driver's own needs: code, graphs and stacks.
-const RESERVE_BYTES: usize = 96 << 20;
 
 pub struct Cuda {
-    /// Decode steps, by their tokens, their outputs and their candidates.
-    graphs: HashMap<[usize; 3], Graph>,
+    /// Decode steps, by their tokens, their outputs and their candidates, and by the steps of the model that they run.
+    graphs: HashMap<([usize; 3], Range<usize>), Graph>,
     stream: Stream,
     chain: RefCell<Chain>,
     kernels: Kernels,
@@ -49,39 +47,53 @@ pub struct Cuda {
     scratch: Scratch,
     exchange: Exchange,
     lookup: Option<Lookup>,
+    gguf: Gguf,
+    /// Kept only for streamed steps.
+    uploader: Option<Uploader>,
     logits: Vec<f32>,
-    _memory: DeviceMemory,
+    _memory: Memory,
     device: Device,
 }
 
-impl Executor for Cuda {
-    fn load(gguf: Gguf, plan: Plan, options: &Options) -> Result<Self> {
-        let device = Device::open(options.gpu.context("a CUDA variant needs a driver and a card")?)?;
-        let kernels = Kernels::linked(&device)?;
-        let place = |arena: &mut Arena, capacity: Capacity| -> Result<(Model, Scratch, Vec<upload::Job>)> {
-            let (model, jobs) = Model::place(&plan, options, capacity.tokens, &kernels, arena)?;
-            let scratch = Scratch::place(&model, capacity, &device, arena);
-            Ok((model, scratch, jobs))
-        };
-        let bytes_for = |capacity| {
-            let mut arena = Arena::measuring();
-            place(&mut arena, capacity).map(|_| arena.bytes())
-        };
-
-        let (capacity, bytes) = fit(ideal_capacity(&plan, options), device.free_bytes()?, bytes_for)?;
-        let memory = DeviceMemory::new(bytes)?;
-        let stream = Stream::new()?;
-        stream.zero(memory.address(), bytes)?;
-        stream.synchronize()?;
-        let (model, scratch, jobs) = place(&mut Arena::inside(&memory), capacity)?;
-        upload::run(&jobs, &gguf, &device, &kernels)?;
-        let exchange = Exchange::new(&model, capacity, &kernels)?;
-        let lookup =
-            model.layer_inputs.as_ref().map(|inputs| Lookup::new(gguf, &inputs.table, capacity.tokens)).transpose()?;
-        let (graphs, chain, logits) = Default::default();
-        Ok(Self { graphs, stream, chain, kernels, model, scratch, exchange, lookup, logits, _memory: memory, device })
+impl Load for Cuda {
+    fn footprint(plan: &Plan, options: &Options) -> Result<Footprint> {
+        let (device, kernels) = attach(options)?;
+        Ok(Layout::new(plan, options, (&device, &kernels), &mut Default::default())?.footprint)
     }
 
+    fn load(gguf: Gguf, plan: Plan, options: &Options) -> Result<Self> {
+        let (device, kernels) = attach(options)?;
+        let (stream, mut measured) = (Stream::new()?, Default::default());
+        Layout::new(&plan, options, (&device, &kernels), &mut measured)?;
+        let _memory = Memory::new(&measured.0, &measured.1, &stream)?;
+        let Layout { model, jobs, scratch, staging, .. } =
+            Layout::new(&plan, options, (&device, &kernels), &mut _memory.arenas())?;
+        let uploader = Uploader::new(staging);
+        uploader.run(&jobs, &gguf, &device, &kernels)?;
+        let uploader = model.steps.iter().any(|step| !step.streamed.is_empty()).then_some(uploader);
+        let exchange = Exchange::new(&model, scratch.capacity, &kernels)?;
+        let table = model.layer_inputs.as_ref().map(|inputs| &inputs.table);
+        let lookup = table.map(|table| Lookup::new(table, scratch.capacity.tokens)).transpose()?;
+        let (graphs, chain, logits) = Default::default();
+        Ok(Self {
+            graphs,
+            stream,
+            chain,
+            kernels,
+            model,
+            scratch,
+            exchange,
+            lookup,
+            gguf,
+            uploader,
+            logits,
+            _memory,
+            device,
+        })
+    }
+}
+
+impl Executor for Cuda {
     fn capacity(&self) -> Capacity {
         self.scratch.capacity
     }
@@ -89,22 +101,29 @@ impl Executor for Cuda {
     fn run(&mut self, chunk: &Chunk, rows: &mut Rows) -> Result<()> {
         self.device.make_current()?;
         self.exchange.post(chunk);
-        if let Some((lookup, inputs)) = self.lookup.as_mut().zip(self.model.layer_inputs.as_ref()) {
-            lookup.bring(&inputs.table, chunk, &self.kernels, &self.stream)?;
+        if let Some((lookup, inputs)) = self.lookup.as_mut().zip(self.model.layer_inputs_in(&chunk.steps)) {
+            lookup.bring(&self.gguf, &inputs.table, chunk, &self.kernels, &self.stream)?;
         }
         self.chain.take(); // A failed pass may have left one.
+        if chunk.steps.start > 0 {
+            Pass::new(self, chunk)?.take_stream()?;
+        }
+        let streams = self.model.steps_in(&chunk.steps).iter().any(|step| !step.streamed.is_empty());
         // A decode step's launches depend on nothing but these counts: positions are read on the card.
-        if chunk.spans.len() == chunk.tokens.len() {
-            let key = [chunk.tokens.len(), chunk.outputs.len(), rows.top()];
+        if chunk.spans.len() == chunk.tokens.len() && !streams {
+            let key = ([chunk.tokens.len(), chunk.outputs.len(), rows.top()], chunk.steps.clone());
             if !self.graphs.contains_key(&key) {
                 if self.graphs.len() == MAX_GRAPHS {
                     self.graphs.clear();
                 }
-                self.graphs.insert(key, self.stream.capture(|| Pass::new(self, chunk)?.launch(rows.top()))?);
+                self.graphs.insert(key.clone(), self.stream.capture(|| Pass::new(self, chunk)?.launch(rows.top()))?);
             }
             self.stream.replay(&self.graphs[&key])?;
         } else {
             Pass::new(self, chunk)?.launch(rows.top())?;
+        }
+        if chunk.steps.end <= self.model.steps.len() {
+            return Pass::new(self, chunk)?.give_stream(rows);
         }
         self.collect(chunk.outputs.len(), rows)
     }
@@ -130,27 +149,8 @@ impl Cuda {
     }
 }
 
-fn ideal_capacity(plan: &Plan, options: &Options) -> Capacity {
-    let mixture = plan.blocks().any(|block| matches!(block, Block::Experts(_)));
-    let sequences = options.sequences as usize;
-    let tokens = (CHUNK_TOKENS << usize::from(mixture)).min(options.context as usize * sequences);
-    Capacity { tokens, outputs: sequences.clamp(32, 128).min(tokens) }
-}
-
-/// The largest capacity up to `ideal` that fits the free memory, and the bytes that it takes.
-fn fit(ideal: Capacity, free: usize, bytes_for: impl Fn(Capacity) -> Result<usize>) -> Result<(Capacity, usize)> {
-    let mut capacity = ideal;
-    loop {
-        let bytes = bytes_for(capacity)?;
-        if bytes + RESERVE_BYTES <= free {
-            return Ok((capacity, bytes));
-        }
-        if capacity.tokens <= LEAST_CHUNK_TOKENS {
-            let (needed, free) = ((bytes + RESERVE_BYTES).div_ceil(1 << 20), free >> 20);
-            let message = format!("the model and its context need {needed} MiB, and the card has {free} MiB free");
-            return Err(Error::new(ErrorKind::OutOfMemory, message).into());
-        }
-        capacity.tokens /= 2;
-        capacity.outputs = capacity.outputs.min(capacity.tokens);
-    }
+fn attach(options: &Options) -> Result<(Device, Kernels)> {
+    let device = Device::open(options.gpu.context("a CUDA variant needs a driver and a card")?)?;
+    let kernels = Kernels::linked(&device)?;
+    Ok((device, kernels))
 }

@@ -12,24 +12,30 @@ use crate::model::Table;
 use crate::upload::Piece;
 
 pub struct Lookup {
-    gguf: Gguf,
     rows: HostMemory<u8>,
     /// The chunk's tokens, with their indices for ids.
     pub tokens: HostMemory<Token>,
 }
 
 impl Lookup {
-    pub fn new(gguf: Gguf, table: &Table, chunk_tokens: usize) -> Result<Self> {
+    pub fn new(table: &Table, chunk_tokens: usize) -> Result<Self> {
         let rows = HostMemory::new(chunk_tokens * table.tensor.row_bytes())?;
-        Ok(Self { gguf, rows, tokens: HostMemory::new(chunk_tokens)? })
+        Ok(Self { rows, tokens: HostMemory::new(chunk_tokens)? })
     }
 
-    pub fn bring(&mut self, table: &Table, chunk: &Chunk, kernels: &Kernels, stream: &Stream) -> Result<()> {
+    pub fn bring(
+        &mut self,
+        gguf: &Gguf,
+        table: &Table,
+        chunk: &Chunk,
+        kernels: &Kernels,
+        stream: &Stream,
+    ) -> Result<()> {
         let tensors = std::slice::from_ref(&table.tensor);
         let piece = Piece { tensors, rows: 0..chunk.tokens.len(), to: table.rows.segments[0].tiles };
         let rows = &mut self.rows.get_mut()[..piece.bytes()];
         for (row, &token) in rows.chunks_mut(table.tensor.row_bytes()).zip(&chunk.tokens) {
-            self.gguf.read_rows(&table.tensor, token as usize, row)?;
+            gguf.read_rows(&table.tensor, token as usize, row)?;
         }
         post_tokens(&mut self.tokens, chunk, 0..);
         piece.pack(rows, table.staged, kernels, stream)

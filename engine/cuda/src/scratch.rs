@@ -1,6 +1,8 @@
 //! The buffers on the card that a pass works in.
 
+use kiln_abi::Hold;
 use kiln_model::Capacity;
+use kiln_model::plan::MAX_EXPERTS;
 
 use crate::arena::Arena;
 use crate::driver::{Address, Device};
@@ -34,6 +36,8 @@ pub struct Scratch {
     pub partials: Address,
     pub arrivals: Address,
     pub grid_barrier: Address,
+    /// What a gate and an up matrix of unlike formats gave.
+    pub apart: Address,
     pub inner: Address,
     pub shared_inner: Address,
     pub scores: Address,
@@ -41,6 +45,10 @@ pub struct Scratch {
     pub shares: Address,
     pub block_experts: Address,
     pub block_rows: Address,
+    /// For paged experts: the scores and the blocks' experts by slot, and what a round has to bring.
+    pub slot_scores: Address,
+    pub block_slots: Address,
+    pub moves: Address,
 }
 
 /// How many values a block needs in each buffer, for each token.
@@ -53,6 +61,7 @@ struct Needs {
     spare: [usize; 2],
     queries: usize,
     attended: usize,
+    apart: usize,
     inner: usize,
     shared_inner: usize,
     scores: usize,
@@ -64,7 +73,7 @@ struct Needs {
 
 impl Needs {
     fn of(block: &Block) -> Self {
-        let sums = |mlp: &Mlp| mlp.down.rows().max(if mlp.inputs.gated { 0 } else { mlp.inputs.rows() });
+        let apart = |mlp: &Mlp| if mlp.inputs.gated { 0 } else { mlp.inputs.rows() };
         let none = Self::default();
         match block {
             Block::Attention(block) => Self {
@@ -89,11 +98,12 @@ impl Needs {
                 attended: block.output.stride(),
                 ..none
             },
-            Block::FeedForward(block) => Self { unsplit: sums(&block.mlp), inner: block.mlp.down.stride(), ..none },
+            Block::FeedForward(block) => Self { apart: apart(&block.mlp), inner: block.mlp.down.stride(), ..none },
             Block::Experts(block) => {
                 let (router, shared) = (&block.router, block.shared.as_ref().map(|shared| &shared.mlp));
                 Self {
-                    unsplit: (router.used * sums(&block.mlp)).max(shared.map_or(0, sums)),
+                    unsplit: router.used * block.mlp.down.rows(),
+                    apart: (router.used * apart(&block.mlp)).max(shared.map_or(0, apart)),
                     spare: [shared.map_or(0, |mlp| mlp.down.rows()), 0],
                     inner: router.used * block.mlp.down.stride(),
                     shared_inner: shared.map_or(0, |mlp| mlp.down.stride()),
@@ -110,7 +120,8 @@ impl Needs {
 
 impl Scratch {
     pub fn place(model: &Model, capacity: Capacity, device: &Device, arena: &mut Arena) -> Self {
-        let needs: Vec<_> = model.steps.iter().map(|step| Needs::of(&step.block)).collect();
+        let held = model.steps.iter().filter(|step| step.hold != Hold::Absent);
+        let needs: Vec<_> = held.map(|step| Needs::of(&step.block)).collect();
         let most = |need: fn(&Needs) -> usize| needs.iter().map(need).max().unwrap_or(0);
         let (tokens, stride) = (capacity.tokens, model.output.stride());
         let picks = tokens * most(|needs| needs.picks);
@@ -133,6 +144,7 @@ impl Scratch {
             partials: arena.reserve("partials", 4 * split_blocks * MAX_BLOCK_QUERIES * partial),
             arrivals: arena.reserve("arrivals", 4 * split_blocks),
             grid_barrier: arena.reserve("grid_barrier", 4),
+            apart: arena.reserve("apart", 4 * tokens * most(|needs| needs.apart)),
             inner: arena.reserve("inner", 2 * tokens * most(|needs| needs.inner)),
             shared_inner: arena.reserve("shared_inner", 2 * tokens * most(|needs| needs.shared_inner)),
             scores: arena.reserve("scores", 4 * tokens * most(|needs| needs.scores)),
@@ -140,6 +152,9 @@ impl Scratch {
             shares: arena.reserve("shares", 4 * picks),
             block_experts: arena.reserve("block_experts", 4 * picks),
             block_rows: arena.reserve("block_rows", 4 * (picks + most(|needs| needs.experts) * MAX_BLOCK_TOKENS)),
+            slot_scores: arena.reserve("slot_scores", 4 * most(|needs| needs.experts)),
+            block_slots: arena.reserve("block_slots", 4 * picks),
+            moves: arena.reserve("moves", 4 * (1 + 2 * MAX_EXPERTS)),
             capacity,
             sums_room,
         }

@@ -1,13 +1,13 @@
 //! Holds a back end against the reference on a seeded model. The smoke suite and the self-test are lists of these.
 
 use fastrand::Rng;
-use kiln_abi::{Backend, Batch, Candidate, Gpu, Options, Output, Result, Source, Span};
+use kiln_abi::{Backend, Batch, Candidate, Gpu, Hold, Options, Output, Result, Share, Source, Span};
 use kiln_gguf::Format;
 
-use crate::engine::{self, capped};
+use crate::chunk::capped;
 use crate::reference::Reference;
 use crate::seeded::Recipe;
-use crate::{Executor, Plan, select_top};
+use crate::{Load, Plan, engine, select_top};
 
 /// Limits on a row's error: Σ(logit − reference)² / Σreference².
 pub const HALF_TOLERANCE: f64 = 2e-5;
@@ -28,6 +28,8 @@ pub struct Case {
     pub top: u32,
     /// The room for each sequence, if more than it needs.
     pub context: Option<u32>,
+    /// If routed experts are to be paged, how many of each layer's a card has room for.
+    pub expert_slots: Option<u32>,
 }
 
 /// How a back end fared.
@@ -58,6 +60,7 @@ impl Case {
             outputs: 20,
             top: 5,
             context: None,
+            expert_slots: None,
         }
     }
 
@@ -72,7 +75,9 @@ impl Case {
         let sequences = self.batches.iter().map(Vec::len).max().unwrap_or(0);
         let needed = (0..sequences).map(|sequence| self.position(self.batches.len(), sequence)).max();
         let context = self.context.or(needed).unwrap_or(0);
-        Options { model: Source::Memory(model), context, sequences: sequences as u32, threads: 0, gpu }
+        let paged = |expert_slots| Share { holds: &[Hold::Paged; 16], expert_slots, chunk_tokens: 0 };
+        let share = self.expert_slots.map_or_else(Share::default, paged);
+        Options { model: Source::Memory(model), context, sequences: sequences as u32, threads: 0, gpu, share }
     }
 
     /// Runs the case on a back end that was opened with `options`, and on the reference.

@@ -1,95 +1,33 @@
 //! What every back end would otherwise repeat: opening the model, checking a batch, and cutting it into chunks.
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 use kiln_abi::guest::Open;
-use kiln_abi::{Backend, Batch, Candidate, KernelUse, MAX_TOP, Options, Output, Source, Span};
+use kiln_abi::{Backend, Batch, Footprint, KernelUse, MAX_TOP, Options, Output, Source, Span, Stage};
 use kiln_gguf::Gguf;
 
-use crate::{Plan, Progress, select_top};
+use crate::{Capacity, Chunk, Plan, Progress, Rows};
 
 const MAX_CONTEXT: u32 = 1 << 24;
 const MAX_SEQUENCES: u32 = 1024;
 
 /// A back end. Its errors count as the user's unless they hold a [`kiln_abi::Error`] of another kind.
-pub trait Executor: Sized {
-    fn load(gguf: Gguf, plan: Plan, options: &Options) -> Result<Self>;
-
+pub trait Executor {
     fn capacity(&self) -> Capacity;
 
-    /// Runs a chunk, and appends its rows.
+    /// Runs a chunk, and appends its rows, or its residual stream if its steps do not end the model.
     fn run(&mut self, chunk: &Chunk, rows: &mut Rows) -> Result<()>;
 
     fn kernels(&self) -> Vec<KernelUse>;
 }
 
-/// The most that a chunk may hold.
-#[derive(Clone, Copy, Debug)]
-pub struct Capacity {
-    pub tokens: usize,
-    pub outputs: usize,
-}
+/// A back end that holds a share of a model itself.
+pub trait Load: Executor + Sized {
+    /// What `load` would allocate.
+    fn footprint(plan: &Plan, options: &Options) -> Result<Footprint>;
 
-/// A part of a batch that is valid, not empty, and within the executor's capacity.
-#[derive(Clone, Debug, Default)]
-pub struct Chunk {
-    pub tokens: Vec<u32>,
-    pub spans: Vec<Span>,
-    /// The indices of the tokens that want a row, ascending.
-    pub outputs: Vec<u32>,
-}
-
-impl Chunk {
-    /// The sequence and the position of each token.
-    pub fn places(&self) -> impl Iterator<Item = (u32, u32)> {
-        self.spans.iter().flat_map(|span| (span.position..span.position + span.length).map(|at| (span.sequence, at)))
-    }
-
-    fn push(&mut self, token: u32, sequence: u32, position: u32, wanted: bool) {
-        if self.spans.last().is_none_or(|span| span.sequence != sequence) {
-            self.spans.push(Span { sequence, position, length: 0, outputs: 0 });
-        }
-        let span = self.spans.last_mut().expect("there is a span by now");
-        span.length += 1;
-        span.outputs += u32::from(wanted);
-        self.outputs.extend(wanted.then_some(self.tokens.len() as u32));
-        self.tokens.push(token);
-    }
-}
-
-/// A batch's output so far.
-#[derive(Debug, Default)]
-pub struct Rows {
-    top: usize,
-    cap: Option<f32>,
-    pub(crate) logits: Vec<f32>,
-    candidates: Vec<Candidate>,
-}
-
-impl Rows {
-    /// How many candidates each row keeps, or 0 for all logits.
-    pub fn top(&self) -> usize {
-        self.top
-    }
-
-    /// Appends the row of one token from all its logits.
-    pub fn push_logits(&mut self, logits: &[f32]) {
-        if self.top == 0 {
-            self.logits.extend_from_slice(logits);
-        } else {
-            self.push_candidates((0..).zip(logits).map(|(token, &logit)| Candidate { token, logit }));
-        }
-    }
-
-    /// Appends the row of one token from candidates that include its best [`Rows::top`].
-    pub fn push_candidates(&mut self, candidates: impl Iterator<Item = Candidate>) {
-        self.candidates.extend(select_top(candidates, self.top));
-    }
-
-    fn apply_cap(&mut self) {
-        let Some(cap) = self.cap else { return };
-        let logits = self.logits.iter_mut().chain(self.candidates.iter_mut().map(|candidate| &mut candidate.logit));
-        logits.for_each(|logit| *logit = capped(*logit, cap));
-    }
+    fn load(gguf: Gguf, plan: Plan, options: &Options) -> Result<Self>;
 }
 
 pub(crate) fn open(model: Source) -> Result<Gguf> {
@@ -99,31 +37,61 @@ pub(crate) fn open(model: Source) -> Result<Gguf> {
     }
 }
 
-/// Leaves infinities as they are, so that a fault still shows.
-pub(crate) fn capped(logit: f32, cap: f32) -> f32 {
-    if logit.is_finite() { cap * (logit / cap).tanh() } else { logit }
+fn read(options: &Options) -> Result<(Gguf, Plan)> {
+    let Options { context, sequences, share, .. } = *options;
+    ensure!((1..=MAX_CONTEXT).contains(&context), "a context holds 1 to {MAX_CONTEXT} tokens, not {context}");
+    ensure!((1..=MAX_SEQUENCES).contains(&sequences), "there may be 1 to {MAX_SEQUENCES} sequences, not {sequences}");
+    let gguf = open(options.model)?;
+    let plan = Plan::read(&gguf)?;
+    for (index, step) in plan.held(share) {
+        let owner = step.block.cache_owner().unwrap_or(index);
+        ensure!(share.has(owner), "step {index} cannot be held without step {owner}, whose cache it reads");
+    }
+    Ok((gguf, plan))
 }
 
 /// An [`Executor`] as a [`Backend`], ready for [`kiln_abi::export!`].
 pub struct Engine<E> {
     executor: E,
-    vocabulary: usize,
+    outline: Outline,
+    /// For each step.
+    held: Vec<bool>,
     context: u32,
     progress: Vec<Progress>,
     rows: Rows,
 }
 
-impl<E: Executor> Open for Engine<E> {
+/// All that an engine knows of its model.
+#[derive(Clone, Copy, Debug)]
+pub struct Outline {
+    pub width: usize,
+    pub vocabulary: usize,
+    /// With the output.
+    pub steps: usize,
+    pub rewind: u32,
+    pub logit_cap: Option<f32>,
+}
+
+impl<E: Load> Open for Engine<E> {
+    fn footprint(options: &Options) -> kiln_abi::Result<Footprint> {
+        Ok(E::footprint(&read(options)?.1, options)?)
+    }
+
     fn open(options: &Options) -> kiln_abi::Result<Self> {
-        Ok(Self::load(options)?)
+        let (gguf, plan) = read(options)?;
+        let outline = plan.outline();
+        Ok(Self::new(E::load(gguf, plan, options)?, outline, options))
     }
 }
 
 impl<E: Executor> Backend for Engine<E> {
     fn forward(&mut self, batch: &Batch) -> kiln_abi::Result<Output<'_>> {
-        self.validate(batch)?;
-        self.run(batch)?;
-        Ok(if batch.top == 0 { Output::Logits(&self.rows.logits) } else { Output::Top(&self.rows.candidates) })
+        let steps = 0..self.outline.steps;
+        self.validate(batch, &steps)?;
+        self.validate_positions(batch)?;
+        self.feed(batch, steps, &[])?;
+        batch.spans.iter().for_each(|span| self.progress[span.sequence as usize].advance(span));
+        Ok(self.rows.finish())
     }
 
     fn kernels(&self) -> Vec<KernelUse> {
@@ -131,24 +99,29 @@ impl<E: Executor> Backend for Engine<E> {
     }
 }
 
+impl<E: Executor> Stage for Engine<E> {
+    fn run(&mut self, batch: &Batch, steps: Range<usize>, stream: &mut [f32]) -> kiln_abi::Result<Output<'_>> {
+        self.validate(batch, &steps)?;
+        self.validate_stream(batch, stream)?;
+        self.feed(batch, steps.clone(), if steps.start == 0 { &[] } else { stream })?;
+        if steps.end < self.outline.steps {
+            stream.copy_from_slice(&self.rows.stream);
+        }
+        Ok(self.rows.finish())
+    }
+}
+
 impl<E: Executor> Engine<E> {
-    fn load(options: &Options) -> Result<Self> {
-        let Options { context, sequences, .. } = *options;
-        ensure!((1..=MAX_CONTEXT).contains(&context), "a context holds 1 to {MAX_CONTEXT} tokens, not {context}");
-        ensure!(
-            (1..=MAX_SEQUENCES).contains(&sequences),
-            "there may be 1 to {MAX_SEQUENCES} sequences, not {sequences}"
-        );
-        let gguf = open(options.model)?;
-        let plan = Plan::read(&gguf)?;
-        let (vocabulary, progress) = (plan.vocabulary, vec![Progress::new(plan.rewind()); sequences as usize]);
-        let rows = Rows { cap: plan.logit_cap, ..Rows::default() };
-        let executor = E::load(gguf, plan, options)?;
-        Ok(Self { executor, vocabulary, context, progress, rows })
+    pub fn new(executor: E, outline: Outline, options: &Options) -> Self {
+        let held = (0..outline.steps).map(|step| options.share.has(step)).collect();
+        let progress = vec![Progress::new(outline.rewind); options.sequences as usize];
+        Self { executor, outline, held, context: options.context, progress, rows: Rows::default() }
     }
 
-    fn validate(&self, batch: &Batch) -> Result<()> {
-        let Self { vocabulary, context, .. } = *self;
+    fn validate(&self, batch: &Batch, steps: &Range<usize>) -> Result<()> {
+        let (vocabulary, context) = (self.outline.vocabulary, self.context);
+        let held = self.held.get(steps.clone()).is_some_and(|held| !held.is_empty() && !held.contains(&false));
+        ensure!(held, "steps {steps:?} were asked for, and are not all here");
         ensure!(batch.top <= MAX_TOP, "{} candidates were asked for, and the limit is {MAX_TOP}", batch.top);
         let spanned: usize = batch.spans.iter().map(|span| span.length as usize).sum();
         ensure!(spanned == batch.tokens.len(), "the spans cover {spanned} of {} tokens", batch.tokens.len());
@@ -157,46 +130,51 @@ impl<E: Executor> Engine<E> {
         }
         let mut seen = vec![false; self.progress.len()];
         for &Span { sequence, position, length, outputs } in batch.spans {
-            let slot = sequence as usize;
+            let (slot, end) = (sequence as usize, u64::from(position) + u64::from(length));
             ensure!(slot < seen.len(), "sequence {sequence} was asked for, and there are {}", seen.len());
             ensure!(!std::mem::replace(&mut seen[slot], true), "sequence {sequence} is in the batch twice");
-            let (progress, end) = (self.progress[slot], u64::from(position) + u64::from(length));
-            let held = progress.length();
-            ensure!(position <= held, "sequence {sequence} holds {held} tokens, and cannot go on from {position}");
-            ensure!(
-                progress.resume_at(position) == position,
-                "this model cannot go back from {held} tokens to {position}; sequence {sequence} must start again at 0"
-            );
             ensure!(end <= context.into(), "{end} tokens do not fit the context of {context}");
             ensure!(outputs <= length, "a span of {length} tokens cannot give {outputs} rows");
         }
         Ok(())
     }
 
-    fn run(&mut self, batch: &Batch) -> Result<()> {
-        self.rows.top = self.vocabulary.min(batch.top as usize);
-        self.rows.logits.clear();
-        self.rows.candidates.clear();
-        let capacity = self.executor.capacity();
-        let mut chunk = Chunk::default();
-        let mut tokens = batch.tokens.iter();
+    fn validate_positions(&self, batch: &Batch) -> Result<()> {
+        for &Span { sequence, position, .. } in batch.spans {
+            let progress = self.progress[sequence as usize];
+            let held = progress.length();
+            ensure!(position <= held, "sequence {sequence} holds {held} tokens, and cannot go on from {position}");
+            ensure!(
+                progress.resume_at(position) == position,
+                "this model cannot go back from {held} tokens to {position}; sequence {sequence} must start again at 0"
+            );
+        }
+        Ok(())
+    }
+
+    fn validate_stream(&self, batch: &Batch, stream: &[f32]) -> Result<()> {
+        let (floats, needed) = (stream.len(), batch.tokens.len() * self.outline.width);
+        ensure!(floats == needed, "the stream has {floats} values, and the batch needs {needed}");
+        Ok(())
+    }
+
+    fn feed(&mut self, batch: &Batch, steps: Range<usize>, stream: &[f32]) -> Result<()> {
+        let Outline { width, vocabulary, logit_cap, .. } = self.outline;
+        self.rows.start(vocabulary.min(batch.top as usize), logit_cap);
+        let (capacity, predicts) = (self.executor.capacity(), steps.end == self.outline.steps);
+        let empty = || Chunk { steps: steps.clone(), ..Chunk::default() };
+        let (mut chunk, mut tokens, mut stream) = (empty(), batch.tokens.iter(), stream.chunks(width));
         for span in batch.spans {
             for (offset, &token) in (0..span.length).zip(&mut tokens) {
-                let wanted = offset >= span.length - span.outputs;
+                let wanted = predicts && offset >= span.length - span.outputs;
                 if chunk.tokens.len() == capacity.tokens || (wanted && chunk.outputs.len() == capacity.outputs) {
-                    self.executor.run(&std::mem::take(&mut chunk), &mut self.rows)?;
+                    self.executor.run(&std::mem::replace(&mut chunk, empty()), &mut self.rows)?;
                 }
                 chunk.push(token, span.sequence, span.position + offset, wanted);
+                chunk.stream.extend_from_slice(stream.next().unwrap_or_default());
             }
         }
-        if !chunk.tokens.is_empty() {
-            self.executor.run(&chunk, &mut self.rows)?;
-        }
-        for span in batch.spans {
-            self.progress[span.sequence as usize].advance(span);
-        }
-        self.rows.apply_cap();
-        Ok(())
+        if chunk.tokens.is_empty() { Ok(()) } else { self.executor.run(&chunk, &mut self.rows) }
     }
 }
 
@@ -215,7 +193,14 @@ mod tests {
         let recipe =
             Recipe { width: 8, inner: 8, heads: 1, kv_heads: 1, head_size: 8, ..Recipe::new(family, Format::F32) };
         let model = recipe.generate();
-        let options = Options { model: Source::Memory(&model), context: 1000, sequences: 1, threads: 1, gpu: None };
+        let options = Options {
+            model: Source::Memory(&model),
+            context: 1000,
+            sequences: 1,
+            threads: 1,
+            gpu: None,
+            share: Default::default(),
+        };
         let mut engine = Engine::<Reference>::open(&options)?;
         for &(position, length) in spans {
             let tokens: Vec<_> = (position..position + length).map(|at| at % 300).collect();

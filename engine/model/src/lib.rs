@@ -5,6 +5,7 @@
 //! against it on [`seeded`] models.
 
 pub mod check;
+mod chunk;
 mod engine;
 mod family;
 pub mod plan;
@@ -13,7 +14,8 @@ pub mod reference;
 pub mod seeded;
 mod top;
 
-pub use engine::{Capacity, Chunk, Engine, Executor, Rows};
+pub use chunk::{Capacity, Chunk, Rows};
+pub use engine::{Engine, Executor, Load, Outline};
 pub use family::Family;
 pub use plan::Plan;
 pub use progress::Progress;

@@ -40,7 +40,14 @@ impl Outline {
             writer.tensor(&name, Format::F32, &shape, bytemuck::cast_slice(&vec![0.5f32; shape.iter().product()]));
         }
         let file = writer.finish();
-        let options = Options { model: Source::Memory(&file), context: 2, sequences: 1, threads: 1, gpu: None };
+        let options = Options {
+            model: Source::Memory(&file),
+            context: 2,
+            sequences: 1,
+            threads: 1,
+            gpu: None,
+            share: Default::default(),
+        };
         let batch =
             Batch { tokens: &[0, 0], spans: &[Span { sequence: 0, position: 0, length: 2, outputs: 1 }], top: 0 };
         let outcome = Engine::<Reference>::open(&options).and_then(|mut engine| engine.forward(&batch).map(drop));

@@ -116,7 +116,8 @@ impl Worker {
             Request::OpenModel { model, context, sequences, threads, rewind } => {
                 self.scheduler = None;
                 let model = Source::File(Path::new(&model));
-                let options = Options { model, context, sequences, threads, gpu: self.gpu() };
+                let options =
+                    Options { model, context, sequences, threads, gpu: self.gpu(), share: Default::default() };
                 let backend = self.variant.expect(IN_ORDER).open(&options)?;
                 self.scheduler = Some(Scheduler::new(backend, sequences as usize, rewind, self.driver.is_some()));
                 Ok(())

@@ -159,7 +159,8 @@ impl World {
         let found: Vec<f32> = bytemuck::pod_collect_to_vec(&fs::read(self.path("logits")).unwrap());
 
         let model = Source::File(&self.path("model.gguf"));
-        let options = kiln_abi::Options { model, context: 4, sequences: 1, threads: 1, gpu: None };
+        let options =
+            kiln_abi::Options { model, context: 4, sequences: 1, threads: 1, gpu: None, share: Default::default() };
         let mut reference = Engine::<Reference>::open(&options).unwrap();
         let spans = [Span { sequence: 0, position: 0, length: 4, outputs: 4 }];
         let output = reference.forward(&Batch { tokens: &[1, 5, 9, 200], spans: &spans, top: 0 }).unwrap();

@@ -40,6 +40,10 @@ struct Task<'a> {
 }
 
 impl States {
+    pub fn bytes(block: &DeltaNet, options: &Options) -> usize {
+        options.sequences as usize * block.value_heads * size_of::<HeadMemory>()
+    }
+
     pub fn new(block: &DeltaNet, options: &Options) -> Result<Self> {
         let transposed = |channels: &[[f32; DeltaNet::TAPS]; LANES]| -> Taps {
             std::array::from_fn(|tap| must_cast(channels.map(|taps| taps[tap])))

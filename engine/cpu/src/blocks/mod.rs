@@ -7,7 +7,7 @@ mod network;
 use anyhow::Result;
 use kiln_abi::Options;
 use kiln_gguf::Gguf;
-use kiln_model::plan::{Attention, Block, Keys, Post};
+use kiln_model::plan::{Block, Post};
 use kiln_model::{Chunk, Plan};
 
 use crate::cache::{Cache, Mixed, Shape};
@@ -43,17 +43,19 @@ pub struct Pass<'a> {
 
 impl Memory {
     pub fn new(block: &Block, chunk_tokens: usize, options: &Options) -> Result<Self> {
-        let cache = |shape| Cache::new(shape, chunk_tokens, options).map(Self::Cache);
-        match *block {
-            Block::Attention(Attention { keys: Keys::Own(_), kv_heads, head_size, window, .. }) => {
-                cache(Shape { heads: kv_heads, key_size: head_size, value_size: head_size, window })
-            }
-            Block::LatentAttention(ref block) => {
-                let value_size = block.latent.rows();
-                cache(Shape { heads: 1, key_size: value_size + block.rotary_key.rows(), value_size, window: None })
-            }
-            Block::DeltaNet(ref block) => States::new(block, options).map(Self::States),
+        match (Shape::of(block), block) {
+            (Some(shape), _) => Cache::new(shape, chunk_tokens, options).map(Self::Cache),
+            (None, Block::DeltaNet(block)) => States::new(block, options).map(Self::States),
             _ => Ok(Self::None),
+        }
+    }
+
+    /// What [`Memory::new`] would take once it is full.
+    pub fn bytes(block: &Block, chunk_tokens: usize, options: &Options) -> usize {
+        match (Shape::of(block), block) {
+            (Some(shape), _) => Cache::bytes(shape, chunk_tokens, options),
+            (None, Block::DeltaNet(block)) => States::bytes(block, options),
+            _ => 0,
         }
     }
 }
@@ -65,12 +67,20 @@ impl Workspace {
     }
 
     /// Readies the first step's input.
-    pub fn start(&mut self, gguf: &Gguf, plan: &Plan, tokens: &[u32]) -> Result<()> {
-        let threads = &mut self.multiplier.threads;
-        self.residual.embed(gguf, &plan.embedding, plan.embedding_scale, tokens, threads)?;
-        if let Some(inputs) = &plan.layer_inputs {
+    pub fn start(&mut self, gguf: &Gguf, plan: &Plan, chunk: &Chunk) -> Result<()> {
+        let inputs = plan.layer_inputs_for(plan.steps.iter().take(chunk.steps.end).skip(chunk.steps.start));
+        let (threads, tokens) = (&mut self.multiplier.threads, &chunk.tokens);
+        if chunk.stream.is_empty() || inputs.is_some() {
+            self.residual.embed(gguf, &plan.embedding, plan.embedding_scale, tokens, threads)?;
+        }
+        if let Some(inputs) = inputs {
             self.layer_inputs.embed(gguf, &inputs.table, inputs.table_scale, tokens, threads)?;
             self.project_layer_inputs(inputs);
+        } else {
+            self.layer_inputs = Residual::default();
+        }
+        if !chunk.stream.is_empty() {
+            self.residual.fill(&chunk.stream, plan.width);
         }
         Ok(())
     }

@@ -159,7 +159,7 @@ impl Placer<'_> {
         let pages = ring.min(self.options.context as usize).next_multiple_of(STAGE_POSITIONS) / PAGE_POSITIONS;
         let halves = if padded_size == LATENT_SIZE { padded_size } else { 2 * padded_size };
         let bytes = self.options.sequences as usize * kv_heads * pages * PAGE_POSITIONS * halves * size_of::<u16>();
-        Cache { start: self.arena.reserve("cache", bytes), kv_heads, pages, padded_size, window }
+        Cache { start: self.arena.reserve_cache("cache", bytes), kv_heads, pages, padded_size, window }
     }
 
     fn rope(&mut self, rope: &plan::Rope) -> Rope {

@@ -1,11 +1,13 @@
 //! The blocks that work on each token alone, on the card.
 
 use anyhow::Result;
+use kiln_abi::Hold;
 use kiln_model::plan::{self, Scoring};
 
 use super::weights::Band;
-use super::{Activation, Norm, Placer, Product, Table, Weights};
+use super::{Activation, Norm, Paging, Placer, Product, Table, Weights};
 use crate::driver::Address;
+use crate::upload::Destination;
 
 pub struct FeedForward {
     pub norm: Norm,
@@ -23,7 +25,9 @@ pub struct Mlp {
 pub struct Experts {
     pub norm: Norm,
     pub router: Router,
+    /// With paging, of the slots.
     pub mlp: Mlp,
+    pub paging: Option<Paging>,
     pub shared: Option<Shared>,
 }
 
@@ -72,11 +76,11 @@ impl Experts {
 }
 
 impl Placer<'_> {
-    pub(super) fn feed_forward(&mut self, block: &plan::FeedForward) -> Result<FeedForward> {
-        Ok(FeedForward { norm: self.norm(&block.norm), mlp: self.mlp(&block.mlp)? })
+    pub(super) fn feed_forward(&mut self, block: &plan::FeedForward, hold: Hold) -> Result<FeedForward> {
+        Ok(FeedForward { norm: self.norm(&block.norm), mlp: self.held_mlp(&block.mlp, hold)? })
     }
 
-    pub(super) fn experts(&mut self, block: &plan::Experts) -> Result<Experts> {
+    pub(super) fn experts(&mut self, block: &plan::Experts, hold: Hold) -> Result<Experts> {
         let plan::Experts { norm, router, mlp, shared } = block;
         let gate = shared.iter().flat_map(|shared| &shared.gate);
         let router = Router {
@@ -91,7 +95,11 @@ impl Placer<'_> {
             used: router.used,
         };
         let shared = shared.as_ref().map(|shared| self.shared(shared)).transpose()?;
-        Ok(Experts { norm: self.norm(norm), router, mlp: self.mlp(mlp)?, shared })
+        let (mlp, paging) = match hold {
+            Hold::Paged => self.paged(mlp, &router).map(|(slots, paging)| (slots, Some(paging)))?,
+            _ => (self.held_mlp(mlp, hold)?, None),
+        };
+        Ok(Experts { norm: self.norm(norm), router, mlp, paging, shared })
     }
 
     fn shared(&mut self, shared: &plan::Shared) -> Result<Shared> {
@@ -99,7 +107,18 @@ impl Placer<'_> {
         Ok(Shared { norm: self.norm(&shared.norm), mlp: self.mlp(&shared.mlp)?, post_norms })
     }
 
-    fn mlp(&mut self, mlp: &plan::Mlp) -> Result<Mlp> {
+    fn held_mlp(&mut self, mlp: &plan::Mlp, hold: Hold) -> Result<Mlp> {
+        if hold != Hold::Streamed {
+            return self.mlp(mlp);
+        }
+        let mut berth = self.overflow.next_berth();
+        let (placed, jobs) = self.aside(&mut berth, |placer| placer.mlp(mlp))?;
+        self.streamed.extend(jobs.into_iter().map(|job| job.bound_for(Destination::Used)));
+        self.overflow.berth_bytes = self.overflow.berth_bytes.max(berth.bytes);
+        Ok(placed)
+    }
+
+    pub(super) fn mlp(&mut self, mlp: &plan::Mlp) -> Result<Mlp> {
         let plan::Mlp { gate, up, down, activation } = mlp;
         let inputs =
             if gate.format() == up.format() { self.weights([Band::gated(gate, up)]) } else { self.weights([gate, up]) };

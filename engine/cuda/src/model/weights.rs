@@ -8,7 +8,7 @@ use kiln_model::plan::{self, MAX_HEAD_SIZE, Matrix};
 
 use super::Placer;
 use crate::driver::Address;
-use crate::upload::{Job, Rows};
+use crate::upload::{Destination, Job, Rows};
 
 pub const TILE_ROWS: usize = 16;
 pub const TILE_COLUMNS: usize = 256;
@@ -44,6 +44,8 @@ pub struct Segment {
     pub bias: Address,
     /// Of each matrix in a stack.
     pub row_tiles: usize,
+    /// Of those tiles.
+    pub bytes: usize,
     pub first_row: usize,
 }
 
@@ -142,7 +144,13 @@ impl Placer<'_> {
         let mut to = tiles;
         for (index, band) in in_order() {
             let tensors = band.matrices.iter().map(|matrix| matrix.tensor.clone()).collect();
-            self.jobs.push(Job::Rows(Rows { tensors, rows: band.rows_in(index), to, band_bytes }));
+            self.jobs.push(Job::Rows(Rows {
+                tensors,
+                rows: band.rows_in(index),
+                to,
+                band_bytes,
+                memory: Destination::Zeroed,
+            }));
             to += (band.row_tiles * band_bytes) as Address;
         }
 
@@ -150,13 +158,14 @@ impl Placer<'_> {
         if bands.iter().flat_map(|band| &band.matrices).any(|matrix| matrix.bias.is_some()) {
             bias = self.vector("bias", in_order().flat_map(|(index, band)| band.bias(index)).collect());
         }
-        Ok(Segment { format, tiles, bias, row_tiles, first_row })
+        Ok(Segment { format, tiles, bias, row_tiles, bytes: row_tiles * band_bytes, first_row })
     }
 
     pub(super) fn table(&mut self, matrix: &Matrix) -> Result<Table> {
         let (tensor, row_tiles) = (matrix.tensor.clone(), self.chunk_tokens.div_ceil(TILE_ROWS));
-        let tiles = self.arena.reserve(&tensor.name, row_tiles * self.band_bytes(matrix)?);
-        let segments = vec![Segment { format: Band::from(matrix).format(), tiles, bias: 0, row_tiles, first_row: 0 }];
+        let (format, bytes) = (Band::from(matrix).format(), row_tiles * self.band_bytes(matrix)?);
+        let tiles = self.arena.reserve(&tensor.name, bytes);
+        let segments = vec![Segment { format, tiles, bias: 0, row_tiles, bytes, first_row: 0 }];
         let rows = Weights { segments, starts: vec![0], columns: matrix.columns(), gated: false, heads: 1 };
         Ok(Table { staged: self.arena.reserve("staged", self.chunk_tokens * tensor.row_bytes()), tensor, rows })
     }

@@ -27,7 +27,8 @@ struct Arguments {
 impl Pass<'_> {
     /// Leaves their two terms in `scratch.layer_inputs`, for each layer to combine its own part.
     pub(super) fn make_layer_inputs(&self) -> Result<()> {
-        let Some((inputs, lookup)) = self.model.layer_inputs.as_ref().zip(self.cuda.lookup.as_ref()) else {
+        let Some((inputs, lookup)) = self.model.layer_inputs_in(&self.chunk.steps).zip(self.cuda.lookup.as_ref())
+        else {
             return Ok(());
         };
         let [projected, looked_up] = self.scratch.layer_inputs;

@@ -5,6 +5,7 @@
 
 mod attention;
 mod chain;
+mod cut;
 mod delta_net;
 mod heads;
 mod lane;
@@ -12,6 +13,7 @@ mod layer_input;
 mod matmul;
 mod matvec;
 mod network;
+mod paging;
 mod stream;
 mod tail;
 
@@ -75,19 +77,28 @@ impl<'a> Pass<'a> {
         Ok(Self { lane: pass.lane_for(pass.tokens())?, ..pass })
     }
 
-    /// Leaves the wanted rows' logits in `scratch.sums`, and if `top` is not 0 their best in the exchange.
+    /// Leaves the wanted rows' logits in `scratch.sums`, and if `top` is not 0 their best in the exchange. Steps
+    /// that do not end the model leave the residual stream.
     pub fn launch(&self, top: usize) -> Result<()> {
+        if self.chunk.steps.start == 0 {
+            self.embed()?;
+        }
+        let (remembering, rest) = self.model.split_steps(&self.chunk.steps);
+        let pending = self.steps(remembering, Parts::NONE)?;
+        if self.chunk.steps.end <= self.model.steps.len() {
+            self.complete_stream(self.steps(rest, pending)?)?;
+        } else if !self.chunk.outputs.is_empty() {
+            self.finish(rest, pending, top)?;
+        }
+        self.launch_chain()
+    }
+
+    fn embed(&self) -> Result<()> {
         self.look_up(&self.model.embedding, self.exchange.tokens.address(), self.scratch.residual)?;
         if self.model.embedding_scale != 1.0 {
             self.settle(Parts::NONE, None, Some(Post { norm: Norm::default(), scale: self.model.embedding_scale }))?;
         }
-        self.make_layer_inputs()?;
-        let (remembering, rest) = self.model.split_steps();
-        let pending = self.steps(remembering, Parts::NONE)?;
-        if !self.chunk.outputs.is_empty() {
-            self.finish(rest, pending, top)?;
-        }
-        self.launch_chain()
+        self.make_layer_inputs()
     }
 
     fn steps(&self, steps: &[Step], pending: Parts) -> Result<Parts> {
@@ -95,6 +106,12 @@ impl<'a> Pass<'a> {
     }
 
     fn step(&self, step: &Step, pending: Parts) -> Result<Parts> {
+        if let Some(uploader) = self.cuda.uploader.as_ref().filter(|_| !step.streamed.is_empty()) {
+            // The card works on in the other berth meanwhile, and is done with it before the next step fills that.
+            let stream = self.stream()?;
+            uploader.run(&step.streamed, &self.cuda.gguf, self.device, self.kernels)?;
+            stream.synchronize()?;
+        }
         match &step.block {
             Block::Attention(block) => self.attention(block, pending, step.post),
             Block::LatentAttention(block) => self.latent_attention(block, pending, step.post),

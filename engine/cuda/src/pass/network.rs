@@ -56,26 +56,35 @@ impl Pass<'_> {
 
     pub(super) fn experts(&self, block: &Experts, pending: Parts, post: Option<Post>) -> Result<Parts> {
         let Scratch { scores, inner, shared_inner, spare: [shared_result, _], .. } = *self.scratch;
-        let Experts { router, mlp, .. } = block;
+        let Experts { router, mlp, paging, .. } = block;
         let mut latest = (router.norm, self.stream_input(router.norm, pending)?);
         self.multiply(&router.weights, latest.1, Output::Store(scores))?;
-        let picks = Some(self.pick(router, mlp)?);
+        let chosen = self.pick(block)?;
         let mut input = |norm: Norm| -> Result<Input> {
             if norm != latest.0 {
                 latest = (norm, self.stream_input(norm, Parts::NONE)?);
             }
             Ok(latest.1)
         };
+        let seated = self.scratch.seated();
+        let routed = if paging.is_some() { Pass { scratch: &seated, ..*self } } else { *self };
+        let picks = Some(chosen);
+        if let Some(paging) = paging {
+            self.page(paging, router, chosen, || {
+                let inner = routed.widen(mlp, input(block.norm)?, picks, inner)?;
+                routed.multiply_picks(&mlp.down, inner, Output::Parts, picks).map(drop)
+            })?;
+        }
         let Some(shared) = &block.shared else {
-            return self.conclude(&mlp.down, self.widen(mlp, input(block.norm)?, picks, inner)?, picks, post);
+            return routed.conclude(&mlp.down, routed.widen(mlp, input(block.norm)?, picks, inner)?, picks, post);
         };
 
         // The shared network needs no scores, so each of its halves runs beside a kernel of the experts'.
         let beside = Self { beside: true, ..*self };
         let shared_inner = beside.widen(&shared.mlp, input(shared.norm)?, None, shared_inner)?;
-        let inner = self.widen(mlp, input(block.norm)?, picks, inner)?;
+        let inner = routed.widen(mlp, input(block.norm)?, picks, inner)?;
         beside.multiply(&shared.mlp.down, shared_inner, Output::Store(shared_result))?;
-        let parts = self.multiply_picks(&mlp.down, inner, Output::Parts, picks)?;
+        let parts = routed.multiply_picks(&mlp.down, inner, Output::Parts, picks)?;
         let gates = router.weights.starts.get(1).map_or(0, |&row| float_at(scores, row));
         let side = Side {
             rows: Floats { start: shared_result, width: self.model.width(), stride: shared.mlp.down.rows() },
@@ -91,9 +100,9 @@ impl Pass<'_> {
         if inputs.gated {
             self.multiply_picks(inputs, input, Output::Gated(inner, stride, *activation), picks)?;
         } else {
-            self.multiply_picks(inputs, input, Output::Store(self.scratch.sums), picks)?;
+            self.multiply_picks(inputs, input, Output::Store(self.scratch.apart), picks)?;
             let arguments = GateArguments {
-                input: self.scratch.sums,
+                input: self.scratch.apart,
                 output: inner,
                 activation: *activation,
                 columns: inputs.rows() as u32 / 2,
@@ -110,15 +119,19 @@ impl Pass<'_> {
         Routing { scores: self.scratch.scores, bias, scales, experts: experts as u32, used: used as u32 }
     }
 
-    /// Picks each token's experts, and sorts the picks into blocks. A matvec picks for itself.
-    fn pick<'r>(&self, router: &'r Router, mlp: &Mlp) -> Result<Picks<'r>> {
-        if self.lane == Lane::Single {
+    /// Picks each token's experts, and sorts the picks into blocks. A matvec picks for itself, among what
+    /// the card has.
+    fn pick<'r>(&self, Experts { router, mlp, paging, .. }: &'r Experts) -> Result<Picks<'r>> {
+        if self.lane == Lane::Single && paging.is_none() {
             return Ok(Picks::Scored(router));
         }
         let Scratch { picks, shares, block_experts, block_rows, .. } = *self.scratch;
         let arguments =
             PickArguments { routing: self.routing(router), picks, shares, score_stride: router.weights.rows() as u32 };
         self.kernels.get("pick_experts")?.launch(self.stream()?, [self.tokens(), 1, 1], &arguments)?;
+        if let (Lane::Single, Some(paging)) = (self.lane, paging) {
+            return Ok(Picks::Scored(&paging.router));
+        }
 
         let groups = self.groups(&mlp.inputs, self.tokens() * router.used, router.experts)?;
         let [pick_count, experts, blocks, block_size] =

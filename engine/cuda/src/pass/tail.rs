@@ -16,8 +16,8 @@ impl Pass<'_> {
     pub(super) fn finish(&self, steps: &[Step], pending: Parts, top: usize) -> Result<()> {
         let Some(span) = self.tail() else { return self.predict(self.steps(steps, pending)?, top) };
         let first = self.tokens() - span.length as usize;
-        let chunk =
-            Chunk { tokens: self.chunk.tokens[first..].into(), spans: vec![span], outputs: (0..span.length).collect() };
+        let (tokens, outputs) = (self.chunk.tokens[first..].into(), (0..span.length).collect());
+        let chunk = Chunk { tokens, spans: vec![span], outputs, ..Chunk::default() };
         let scratch = self.scratch_from(first);
         let tail = Pass { chunk: &chunk, scratch: &scratch, lane: self.lane_for(chunk.tokens.len())?, ..*self };
         let mut pending = pending.skip_tokens(first);

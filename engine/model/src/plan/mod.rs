@@ -7,9 +7,10 @@ mod attention;
 mod delta_net;
 mod network;
 
+use kiln_abi::Share;
 use kiln_gguf::{Format, Tensor};
 
-use crate::Family;
+use crate::{Family, Outline};
 pub use attention::{Attention, Keys, LatentAttention, OwnKeys, Pairing, Rope};
 pub use delta_net::DeltaNet;
 pub use network::{Activation, Experts, FeedForward, LayerInput, LayerInputs, Mlp, Router, Scoring, Shared, sigmoid};
@@ -98,9 +99,19 @@ impl Matrix {
     pub fn stack(&self) -> usize {
         self.tensor.shape[2]
     }
+
+    /// How many values it has in all.
+    pub fn weights(&self) -> usize {
+        self.tensor.shape.iter().product()
+    }
 }
 
 impl Plan {
+    pub fn outline(&self) -> Outline {
+        let Self { width, vocabulary, logit_cap, .. } = *self;
+        Outline { width, vocabulary, steps: self.steps.len() + 1, rewind: self.rewind(), logit_cap }
+    }
+
     pub fn is_tied(&self) -> bool {
         self.embedding.tensor.name == self.output.tensor.name
     }
@@ -116,8 +127,25 @@ impl Plan {
 
     /// The matrices that multiply, in the order of use. One that is used twice comes twice.
     pub fn matrices(&self) -> impl Iterator<Item = &Matrix> {
-        let projection = self.layer_inputs.as_ref().map(|inputs| &inputs.projection);
-        projection.into_iter().chain(self.blocks().flat_map(Block::matrices)).chain([&self.output])
+        self.matrices_in(Share::default())
+    }
+
+    /// Those of them that a share holds.
+    pub fn matrices_in(&self, share: Share) -> impl Iterator<Item = &Matrix> {
+        let projection = self.layer_inputs_for(self.held(share).map(|(_, step)| step)).map(|inputs| &inputs.projection);
+        let output = share.has(self.steps.len()).then_some(&self.output);
+        projection.into_iter().chain(self.held(share).flat_map(|(_, step)| step.block.matrices())).chain(output)
+    }
+
+    /// The steps that a share holds, with their indices.
+    pub fn held(&self, share: Share) -> impl Iterator<Item = (usize, &Step)> {
+        self.steps.iter().enumerate().filter(move |&(index, _)| share.has(index))
+    }
+
+    /// The inputs for each layer, if any of `steps` takes them. Whoever runs those makes them anew from the tokens.
+    pub fn layer_inputs_for<'a>(&self, steps: impl IntoIterator<Item = &'a Step>) -> Option<&LayerInputs> {
+        let taken = |step: &Step| matches!(step.block, Block::LayerInput(_));
+        self.layer_inputs.as_ref().filter(|_| steps.into_iter().any(taken))
     }
 
     /// How far behind the furthest position that it has reached a sequence may go on. It can always start again at 0.
@@ -132,7 +160,12 @@ impl Plan {
 }
 
 impl Block {
-    fn matrices(&self) -> Vec<&Matrix> {
+    /// The earlier step whose cache it reads.
+    pub fn cache_owner(&self) -> Option<usize> {
+        if let Self::Attention(Attention { keys: Keys::Of(owner), .. }) = *self { Some(owner) } else { None }
+    }
+
+    pub fn matrices(&self) -> Vec<&Matrix> {
         match self {
             Self::Attention(block) => block.matrices(),
             Self::LatentAttention(block) => block.matrices(),

@@ -7,12 +7,12 @@ mod network;
 
 use std::collections::HashMap;
 
-use anyhow::Result;
-use kiln_abi::{KernelUse, Options};
+use anyhow::{Result, ensure};
+use kiln_abi::{Footprint, KernelUse, Options};
 use kiln_gguf::Gguf;
 
 use crate::plan::{Block, Matrix, Post};
-use crate::{Capacity, Chunk, Executor, Plan, Rows};
+use crate::{Capacity, Chunk, Executor, Load, Plan, Rows};
 use math::{add_scaled, dot, normalize, scaled};
 
 pub struct Reference {
@@ -34,19 +34,28 @@ struct Memory {
     state: Vec<f32>,
 }
 
-impl Executor for Reference {
+impl Load for Reference {
+    /// It has no bound on its caches, which grow as they are used.
+    fn footprint(plan: &Plan, _: &Options) -> Result<Footprint> {
+        let values: usize = plan.tables().chain(plan.matrices()).map(|matrix| matrix.weights()).sum();
+        Ok(Footprint { weights: (values * size_of::<f32>()) as u64, ..Footprint::default() })
+    }
+
     fn load(gguf: Gguf, plan: Plan, options: &Options) -> Result<Self> {
         let decode = |matrix: &Matrix| Ok((matrix.tensor.name.clone(), gguf.decode(&matrix.tensor)?));
         let weights = Weights(plan.tables().chain(plan.matrices()).map(decode).collect::<Result<_>>()?);
         let memories = vec![vec![Memory::default(); plan.steps.len()]; options.sequences as usize];
         Ok(Self { plan, weights, memories })
     }
+}
 
+impl Executor for Reference {
     fn capacity(&self) -> Capacity {
         Capacity { tokens: 1, outputs: 1 }
     }
 
     fn run(&mut self, chunk: &Chunk, rows: &mut Rows) -> Result<()> {
+        ensure!(chunk.steps == (0..self.plan.steps.len() + 1), "the reference runs only whole models");
         let span = chunk.spans[0];
         let (stream, _) = self.feed(span.sequence, span.position, chunk.tokens[0]);
         if span.outputs > 0 {

@@ -7,7 +7,7 @@ use super::Recipe;
 use crate::check::{HALF_TOLERANCE, error};
 use crate::plan::{Activation, Block, Keys, Pairing, Scoring, Step};
 use crate::reference::Reference;
-use crate::{Chunk, Executor, Plan, Rows};
+use crate::{Chunk, Executor, Load, Plan, Rows};
 
 /// The least error that counts as showing.
 const SHOWS: f64 = 10.0 * HALF_TOLERANCE;
@@ -21,11 +21,24 @@ fn logits(model: &[u8], change: impl FnOnce(&mut Plan)) -> Vec<f32> {
     let gguf = Gguf::from_bytes(model.to_vec()).unwrap();
     let mut plan = Plan::read(&gguf).unwrap();
     change(&mut plan);
-    let options = Options { model: Source::Memory(model), context: 12, sequences: 1, threads: 1, gpu: None };
+    let steps = plan.outline().steps;
+    let options = Options {
+        model: Source::Memory(model),
+        context: 12,
+        sequences: 1,
+        threads: 1,
+        gpu: None,
+        share: Default::default(),
+    };
     let (mut reference, mut rows) = (Reference::load(gguf, plan, &options).unwrap(), Rows::default());
     for position in 0..options.context {
         let spans = vec![Span { sequence: 0, position, length: 1, outputs: 1 }];
-        reference.run(&Chunk { tokens: vec![position * 4], spans, outputs: vec![0] }, &mut rows).unwrap();
+        reference
+            .run(
+                &Chunk { tokens: vec![position * 4], spans, outputs: vec![0], steps: 0..steps, stream: Vec::new() },
+                &mut rows,
+            )
+            .unwrap();
     }
     rows.logits
 }

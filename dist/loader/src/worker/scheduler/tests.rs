@@ -34,7 +34,8 @@ fn scheduler(family: Family, rewind: u32) -> Scheduler<Counted> {
         Recipe { width: 16, inner: 16, heads: 2, kv_heads: 1, head_size: 8, ..Recipe::new(family, Format::F32) };
     let model = recipe.generate();
     let model = kiln_abi::Source::Memory(&model);
-    let options = kiln_abi::Options { model, context: 256, sequences: 3, threads: 1, gpu: None };
+    let options =
+        kiln_abi::Options { model, context: 256, sequences: 3, threads: 1, gpu: None, share: Default::default() };
     Scheduler { part: 16, ..Scheduler::new(Counted(Engine::open(&options).unwrap(), 0), 3, rewind, false) }
 }
 
