@@ -159,7 +159,8 @@ get() {
             curl --fail --silent --show-error --location --retry 2 --connect-timeout 30 \
                 --speed-limit 1 --speed-time 60 --output "$work/$1" --url "${from%/}/$1"
         elif has wget; then
-            wget -q -T 60 -O "$work/$1" -- "${from%/}/$1"
+            # No -T: some builds of BusyBox crash on it.
+            wget -q -O "$work/$1" -- "${from%/}/$1"
         else
             fail "downloading needs curl or wget"
         fi
@@ -296,12 +297,7 @@ switch_to_new() {
     done
 }
 
-is_running() {
-    for program in /proc/[0-9]*/exe; do
-        if [ "$program" -ef "$1/bin/kiln" ]; then return 0; fi
-    done
-    return 1
-}
+is_running() { grep -qsF "/versions/${1##*/}/" /proc/[0-9]*/maps; }
 
 # Keeps the new version, the one before it, and any that is running, whose workers start from its folder.
 # Installing the current version again replaces only that.

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::{Arg, Command};
 use clap_complete::Shell;
-use roff::{Inline, Roff, bold, italic, roman};
+use roff::{Roff, bold, italic, roman};
 
 use crate::console;
 
@@ -51,17 +51,19 @@ pub fn print_man_page(kiln: Command) -> Result<()> {
         for argument in
             command.get_arguments().filter(|argument| !argument.is_hide_set() && argument.get_id() != "help")
         {
-            entry(&mut page, bold(argument.to_string()), &help(argument));
+            let short = argument.get_short().filter(|_| argument.get_long().is_some());
+            let short = short.map(|letter| format!("-{letter}, ")).unwrap_or_default();
+            entry(&mut page, &format!("{short}{argument}"), &help(argument));
         }
     }
     page.control("SH", ["ENVIRONMENT"]);
-    ENVIRONMENT.iter().for_each(|&(name, meaning)| entry(&mut page, bold(name), meaning));
+    ENVIRONMENT.iter().for_each(|&(name, meaning)| entry(&mut page, name, meaning));
     page.control("SH", ["EXIT STATUS"]).text([roman("0 on success, 1 on a failure, and 2 on a usage error.")]);
     console::print(&page.render())
 }
 
-fn entry(page: &mut Roff, term: Inline, meaning: &str) {
-    page.control("TP", []).text([term]).text([roman(meaning)]);
+fn entry(page: &mut Roff, term: &str, meaning: &str) {
+    page.control("TP", []).text([bold(term)]).text([roman(meaning)]);
 }
 
 fn about(command: &Command) -> String {

@@ -1,17 +1,17 @@
 //! install.sh, on small releases whose `kiln` is a script that prints its own version and its library's.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
 
-use crate::{fails, passes, repository};
+use crate::{executable, fails, passes, repository, serve};
 
 const WORKING: &str = r#"echo "VERSION $(cat "$(dirname "$(readlink -f "$0")")/../lib/kiln/engine")""#;
+
+const MAN_PAGE: &str = "share/man/man1/kiln.1";
 
 struct Machine {
     folder: TempDir,
@@ -20,12 +20,6 @@ struct Machine {
 
 fn script() -> PathBuf {
     repository().join("dist/install/install.sh")
-}
-
-fn executable(path: &Path, bytes: &[u8]) {
-    fs::create_dir_all(path.parent().unwrap()).unwrap();
-    fs::write(path, bytes).unwrap();
-    fs::set_permissions(path, PermissionsExt::from_mode(0o755)).unwrap();
 }
 
 impl Machine {
@@ -49,6 +43,9 @@ impl Machine {
         executable(&release.join(&name).join("bin/kiln"), program);
         executable(&release.join(&name).join("lib/kiln/engine"), version.as_bytes());
         executable(&release.join(&name).join("lib/kiln/weight"), &[0; 100_000]);
+        if version != "0.1.0" {
+            executable(&release.join(&name).join(MAN_PAGE), version.as_bytes());
+        }
         let pack = format!("tar -czf {name}.tar.gz {name} && sha256sum {name}.tar.gz >SHA256SUMS");
         passes(Command::new("sh").args(["-c", &pack]).current_dir(&release));
         release
@@ -66,11 +63,12 @@ impl Machine {
         command
     }
 
-    /// The version that runs, which must be its library's too.
+    /// The version that runs, which must be its library's and its man page's too.
     fn version(&self) -> String {
         let said = passes(&mut Command::new(self.prefix.join("bin/kiln")));
         let (program, library) = said.trim().split_once(' ').unwrap();
         assert_eq!(program, library);
+        assert_eq!(fs::read_to_string(self.prefix.join(MAN_PAGE)).unwrap_or(program.into()), program);
         program.into()
     }
 
@@ -93,13 +91,51 @@ fn installs_upgrades_rolls_back_and_leaves_no_trace() {
         passes(&mut machine.install(&machine.release(version)));
         assert_eq!(machine.version(), version);
     }
+    passes(&mut machine.install(&machine.release("3.0.0")));
     assert_eq!(machine.kept(), ["2.0.0", "3.0.0"]);
     passes(machine.installer().args(["--version", "2.0.0"]));
     assert_eq!(machine.version(), "2.0.0");
+    passes(machine.install(&machine.release("4.0.0")).arg("--version=v3.0.0"));
+    assert_eq!(machine.version(), "3.0.0");
     assert!(fails(machine.install(&machine.release("4.0.0")).arg("--version=5.0.0")).contains("lists no kiln-5.0.0"));
 
     passes(machine.installer().arg("--uninstall"));
     assert!(!machine.prefix.parent().unwrap().exists());
+}
+
+#[test]
+fn a_prefix_of_version_0_1_0_upgrades_and_rolls_back() {
+    let machine = Machine::new();
+    let (prefix, unpacked) = (&machine.prefix, machine.release("0.1.0").join("kiln-0.1.0-linux-x86_64"));
+    let folders = ["lib/kiln/versions", "lib/kiln", "lib", "bin"].map(|folder| prefix.join(folder));
+    folders.iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+    fs::write(prefix.join("lib/kiln/folders"), folders.map(|folder| format!("{}\n", folder.display())).concat()).unwrap();
+    fs::rename(unpacked, prefix.join("lib/kiln/versions/0.1.0_20270101120000_77")).unwrap();
+    symlink("../lib/kiln/versions/0.1.0_20270101120000_77/bin/kiln", prefix.join("bin/kiln")).unwrap();
+
+    passes(&mut machine.install(&machine.release("1.0.0")));
+    assert!(machine.version() == "1.0.0" && prefix.join(MAN_PAGE).exists());
+    passes(machine.installer().args(["--version", "0.1.0"]));
+    assert!(machine.version() == "0.1.0" && !prefix.join(MAN_PAGE).is_symlink());
+    passes(machine.installer().arg("--uninstall"));
+    assert_eq!(fs::read_dir(prefix).unwrap().count(), 0);
+}
+
+#[test]
+#[ignore = "needs BusyBox"]
+fn busybox_is_enough() {
+    let machine = Machine::new();
+    let tools = machine.folder.path().join("tools");
+    fs::create_dir(&tools).unwrap();
+    passes(Command::new("busybox").args(["--install", "-s"]).arg(&tools));
+    let run = |installer: &mut Command| passes(installer.env_clear().env("PATH", &tools).env("TMPDIR", "/nowhere"));
+    for version in ["1.0.0", "2.0.0", "3.0.0"] {
+        run(&mut machine.install(serve(machine.release(version)).as_ref()));
+        assert_eq!(machine.version(), version);
+    }
+    assert_eq!(machine.kept(), ["2.0.0", "3.0.0"]);
+    run(machine.installer().arg("--uninstall"));
+    assert!(!machine.prefix.exists());
 }
 
 #[test]
@@ -112,9 +148,11 @@ fn what_is_not_kilns_stays() {
     assert_eq!(fs::read(&program).unwrap(), b"pottery");
 
     fs::remove_file(program).unwrap();
+    executable(&machine.prefix.join(MAN_PAGE), b"pottery");
     passes(&mut machine.install(&release));
     executable(&machine.prefix.join("lib/kiln/model.gguf"), b"weights");
     passes(machine.installer().arg("--uninstall"));
+    assert_eq!(fs::read(machine.prefix.join(MAN_PAGE)).unwrap(), b"pottery");
     assert_eq!(fs::read_dir(machine.prefix.join("bin")).unwrap().count(), 0);
     assert_eq!(fs::read_dir(machine.prefix.join("lib/kiln")).unwrap().count(), 1);
 }
@@ -171,7 +209,7 @@ fn a_kill_at_any_step_leaves_one_whole_version() {
         passes(&mut machine.install(&old));
         assert_eq!(
             fs::read_dir(machine.prefix.join("lib/kiln")).unwrap().count(),
-            2,
+            3,
             "the dead installer's work stays"
         );
     }
@@ -205,17 +243,7 @@ fn a_running_version_outlives_upgrades() {
 #[test]
 fn piped_it_downloads_and_cut_it_does_nothing() {
     let machine = Machine::new();
-    let release = machine.release("1.0.0");
-    let server = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = format!("http://{}", server.local_addr().unwrap());
-    std::thread::spawn(move || {
-        for mut client in server.incoming().flatten() {
-            let request: Vec<_> =
-                BufReader::new(&client).lines().map_while(|line| line.ok().filter(|l| !l.is_empty())).collect();
-            let body = fs::read(release.join(&request[0].split(' ').nth(1).unwrap()[1..])).unwrap();
-            client.write_all(&[b"HTTP/1.0 200 OK\r\n\r\n", &body[..]].concat()).unwrap();
-        }
-    });
+    let address = serve(machine.release("1.0.0"));
     let pipe = |bytes: usize| {
         let line = format!("head -c {bytes} \"$0\" | sh -s -- --from {address} --prefix \"$1\"");
         let mut shell = Command::new("sh");

@@ -6,9 +6,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::{fails, passes};
-
-const XTASK: &str = env!("CARGO_BIN_EXE_xtask");
+use crate::{XTASK, fails, passes};
 
 fn json(path: &Path) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
