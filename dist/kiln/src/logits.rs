@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use kiln_gguf::{Gguf, Part};
 
 use crate::model::{self, Model};
 
@@ -26,8 +27,13 @@ pub struct Logits {
 impl Logits {
     pub fn run(self) -> Result<()> {
         let path = model::path(&self.model.name)?;
-        let [model, out] = [&path, &self.out].map(|path| fs::canonicalize(path).ok());
-        ensure!(out.is_none() || out != model, "--out would overwrite the model");
+        if let Ok(out) = fs::canonicalize(&self.out) {
+            let is_out = |part: &Part| fs::canonicalize(&part.path).is_ok_and(|part| part == out);
+            ensure!(
+                !Gguf::open_without_vocabulary(&path)?.parts().iter().any(is_out),
+                "--out would overwrite the model"
+            );
+        }
         let mut engine = model::loader(self.model.options())?.open(&path, self.tokens.len())?;
         // The file is made with the first row, so a request that is refused leaves an earlier result alone.
         let mut file = None;

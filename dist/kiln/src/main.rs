@@ -4,10 +4,13 @@ mod bench;
 mod chat;
 mod console;
 mod doctor;
+mod list;
 mod logits;
 mod manual;
 mod model;
+mod pull;
 mod reply;
+mod rm;
 mod run;
 mod sampling;
 mod tokenize;
@@ -22,6 +25,13 @@ use clap::{CommandFactory, Parser};
 enum Command {
     /// Answer a prompt, or chat
     Run(run::Run),
+    /// Download a model from Hugging Face, or bring it up to date
+    Pull(pull::Pull),
+    /// List the models in the Hugging Face cache and in Ollama's store
+    #[command(alias = "ls")]
+    List(list::List),
+    /// Remove models that Kiln pulled
+    Rm(rm::Rm),
     /// Show which variant each GPU and the CPU get, and why
     Doctor(doctor::Doctor),
     /// Measure prefill and decode speed
@@ -41,6 +51,9 @@ fn main() -> ExitCode {
     kiln_loader::become_worker_if_asked();
     let outcome = match Command::parse() {
         Command::Run(command) => command.run(),
+        Command::Pull(command) => command.run(),
+        Command::List(command) => command.run(),
+        Command::Rm(command) => command.run(),
         Command::Doctor(command) => command.run(),
         Command::Bench(command) => command.run(),
         Command::Logits(command) => command.run(),

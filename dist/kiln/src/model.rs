@@ -10,7 +10,7 @@ use kiln_model::Plan;
 use kiln_store::{Local, Store};
 use kiln_text::Tokenizer;
 
-use crate::console;
+use crate::{console, pull};
 
 pub const HELP: &str = "A path, a Hugging Face repository as owner/repo[:TYPE], or a model that `kiln list` shows";
 
@@ -54,18 +54,25 @@ pub fn store() -> Store {
     Store::from_environment(kiln_loader::home())
 }
 
-/// The model that the user means: a path if there is one of that name, or else a model of the stores.
+/// The model that the user means: a path, or else a model of the stores, or else one to pull.
 pub fn locate(name: &Path) -> Result<Local> {
-    if name.exists() {
+    if is_path(name) {
         return Local::at(name);
     }
-    let found = store().find(&name.to_string_lossy())?;
-    found.with_context(|| format!("{}: there is no such file, and `kiln list` has no such model", cannot_load(name)))
+    store().find(&name.to_string_lossy()).with_context(|| cannot_load(name))?.map_or_else(|| pull::pull(name), Ok)
 }
 
 /// What to open for the model that [`locate`] gives.
 pub fn path(name: &Path) -> Result<PathBuf> {
-    Ok(if name.exists() { name.into() } else { locate(name)?.path })
+    Ok(if is_path(name) { name.into() } else { locate(name)?.path })
+}
+
+/// A mistyped `models/llama.gguf` is not worth asking a hub about, though it has the shape of a repository's name.
+pub fn is_path(name: &Path) -> bool {
+    let names_file = name.extension().is_some_and(|ending| ending == "gguf" || ending == "safetensors");
+    let text = name.to_string_lossy();
+    let names_hub = text.contains(':') || text.starts_with("hf.co/");
+    name.exists() || name.is_absolute() || text.starts_with('.') || (names_file && !names_hub)
 }
 
 /// Starts the driver, without waiting for it.

@@ -32,6 +32,32 @@ pub fn read_small(path: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Whether a symbolic link could be made. On Windows most users may not make one, so Kiln never does.
+pub fn link(target: &str, path: &Path) -> bool {
+    cfg_select! {
+        unix => std::os::unix::fs::symlink(target, path).is_ok(),
+        _ => { _ = (target, path); false }
+    }
+}
+
+/// Removes a folder and those below it, but for any that hold a file.
+pub fn prune(folder: &Path, depth: usize) {
+    if depth > 0 && !folder.is_symlink() {
+        entries(folder).iter().for_each(|entry| prune(&folder.join(entry), depth - 1));
+        _ = fs::remove_dir(folder);
+    }
+}
+
+/// Such as `4.9 GB`.
+pub fn size(bytes: u64) -> String {
+    match bytes as f64 {
+        bytes @ 1e9.. => format!("{:.1} GB", bytes / 1e9),
+        bytes @ 1e6.. => format!("{:.0} MB", bytes / 1e6),
+        bytes @ 1e3.. => format!("{:.0} kB", bytes / 1e3),
+        bytes => format!("{bytes} B"),
+    }
+}
+
 pub fn hex(bytes: impl AsRef<[u8]>) -> String {
     bytes.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }

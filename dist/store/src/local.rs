@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use kiln_gguf::Gguf;
+use kiln_gguf::{Gguf, checkpoint};
 
 use crate::{files, offer};
 
@@ -58,7 +58,7 @@ impl Local {
     pub fn at(path: &Path) -> Result<Self> {
         let files = Vec::from_iter(Gguf::open_without_vocabulary(path)?.parts().iter().map(|part| part.path.clone()));
         let path = std::path::absolute(path)?;
-        let name = offer::stem_and_parts(&path.file_name().unwrap_or_default().to_string_lossy()).0.to_owned();
+        let name = offer::Gguf::holding(&path.file_name().unwrap_or_default().to_string_lossy()).stem;
         Self::new(name, path, &files, Origin::Path)
     }
 
@@ -83,7 +83,7 @@ impl Local {
         let stated = gguf.get::<u32>("general.file_type").unwrap_or_default();
         let mix = MIXES.iter().find(|mix| Some(mix.0) == stated).map(|mix| mix.1.to_owned());
         Ok(Details {
-            format: if self.path.is_dir() { "safetensors" } else { "gguf" },
+            format: if checkpoint::folder(&self.path).is_some() { "safetensors" } else { "gguf" },
             family: gguf.require::<&str>("general.architecture")?.to_owned(),
             parameters: values.values().sum(),
             tensor_type: mix.or(commonest).unwrap_or_default(),

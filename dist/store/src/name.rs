@@ -40,3 +40,24 @@ fn is_word(word: &str) -> bool {
     let marks_misplaced = word.trim_matches(['-', '.']) != word || word.contains("--") || word.contains("..");
     allowed && !marks_misplaced && (1..=96).contains(&word.len())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_read_as_people_paste_them() {
+        for (text, name) in [
+            ("a/b.1", "a/b.1"),
+            ("a/b:latest", "a/b"),
+            ("hf.co/a/b:Q4_0", "a/b:Q4_0"),
+            ("https://huggingface.co/a/b/", "a/b"),
+            ("https://huggingface.co/a/b/resolve/main/c/d.gguf?download=true", "a/b:c/d.gguf"),
+        ] {
+            assert_eq!(Name::parse(text).unwrap().to_string(), name);
+        }
+        for text in ["a", "a/b/c", "../b", "a/..", "/b", "a/b:", "a--b/c", "a/b?c", "a\\b/c", "https://elsewhere/a/b"] {
+            assert_eq!(Name::parse(text), None, "{text}");
+        }
+    }
+}

@@ -1,11 +1,10 @@
 //! Which models a repository holds, as told by the names of its files, and which of them a tag means.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
+use kiln_gguf::checkpoint::{INDEX, WEIGHTS};
 
-pub const WEIGHTS: &str = "model.safetensors";
-pub const INDEX: &str = "model.safetensors.index.json";
 const CHECKPOINT_TAG: &str = "safetensors";
 
 /// What a name without a tag means: the first of these that there is.
@@ -15,26 +14,26 @@ const DEFAULTS: [&str; 10] =
 /// Words in the names of GGUF files that are not language models.
 const ACCESSORIES: [&str; 2] = ["mmproj", "imatrix.gguf"];
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Offer {
-    /// One file, or all the parts of a split one, in order.
-    Gguf(Vec<String>),
+    Gguf(Gguf),
     /// Safetensors at the top of the repository.
     Checkpoint,
 }
 
-/// The models among `files`, but for split ones that lack a part.
-pub fn offers<'a>(files: impl IntoIterator<Item = &'a String>) -> Vec<Offer> {
-    let (mut ggufs, mut has_checkpoint) = (BTreeMap::<_, Vec<_>>::new(), false);
-    for file in files {
-        has_checkpoint |= file == WEIGHTS || file == INDEX;
-        if file.ends_with(".gguf") && !ACCESSORIES.iter().any(|word| file.to_lowercase().contains(word)) {
-            ggufs.entry(stem_and_parts(file)).or_default().push(file.clone());
-        }
-    }
-    ggufs.values_mut().for_each(|parts| parts.sort());
-    let whole = ggufs.into_iter().filter(|((_, parts), files)| files.len() == *parts);
-    whole.map(|(_, files)| Offer::Gguf(files)).chain(has_checkpoint.then_some(Offer::Checkpoint)).collect()
+/// `STEM.gguf`, or `STEM-00001-of-00003.gguf` and the other parts.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Gguf {
+    pub stem: String,
+    parts: Option<u32>,
+}
+
+/// The models that `files` hold, or hold some of.
+pub fn offers(files: &[String]) -> Vec<Offer> {
+    let is_gguf =
+        |file: &str| file.ends_with(".gguf") && !ACCESSORIES.iter().any(|word| file.to_lowercase().contains(word));
+    let weights = files.iter().filter(|&file| is_gguf(file) || file == WEIGHTS || file == INDEX);
+    BTreeSet::from_iter(weights.map(|file| Offer::holding(file))).into_iter().collect()
 }
 
 /// The offer that `tag` means, if any does.
@@ -59,35 +58,50 @@ pub fn tags<'a>(some: impl IntoIterator<Item = &'a Offer>, all: &[Offer]) -> Str
 }
 
 impl Offer {
+    /// The model that a file would be part of.
+    pub fn holding(file: &str) -> Self {
+        if file.ends_with(".gguf") { Self::Gguf(Gguf::holding(file)) } else { Self::Checkpoint }
+    }
+
     /// The shortest tag that tells it from the others in `all`.
-    pub fn tag(&self, all: &[Self]) -> &str {
-        let Self::Gguf(files) = self else { return CHECKPOINT_TAG };
+    pub fn tag(&self, all: &[Self]) -> String {
+        let Self::Gguf(gguf) = self else { return CHECKPOINT_TAG.into() };
         let is_unique = |tag: &&str| all.iter().filter(|offer| offer.distance(tag) == Some(0)).count() == 1;
-        type_in(stem_and_parts(&files[0]).0).filter(is_unique).unwrap_or(&files[0])
+        type_in(&gguf.stem).filter(is_unique).map_or_else(|| gguf.file(1), str::to_owned)
     }
 
     /// How loosely `tag` names it, if at all: `Q4_K_XL` means `UD-Q4_K_XL` unless a file has that very type.
     fn distance(&self, tag: &str) -> Option<usize> {
-        let is_tag = |spelling: &str| spelling.eq_ignore_ascii_case(tag);
-        let Self::Gguf(files) = self else { return is_tag(CHECKPOINT_TAG).then_some(0) };
-        let stem = stem_and_parts(&files[0]).0;
-        let kind = type_in(stem).unwrap_or(stem);
-        let exact = files.iter().map(String::as_str).chain([stem, kind]);
-        let loose = exact.clone().map(base_name).chain([kind.trim_start_matches("UD-"), kind.trim_end_matches("_MOE")]);
-        [exact.clone().any(is_tag), loose.clone().any(is_tag)].iter().position(|&named| named)
+        let Self::Gguf(gguf) = self else { return tag.eq_ignore_ascii_case(CHECKPOINT_TAG).then_some(0) };
+        let (kind, as_file) = (type_in(&gguf.stem).unwrap_or_default(), Gguf::holding(tag));
+        let is_type = |kind: &str| kind.eq_ignore_ascii_case(tag);
+        let is_file = |stem: &str| stem.eq_ignore_ascii_case(&as_file.stem);
+        let exact = is_type(kind) || (is_file(&gguf.stem) && as_file.parts == gguf.parts);
+        let loose = is_type(kind.trim_start_matches("UD-").trim_end_matches("_MOE"));
+        [exact, loose || is_file(&gguf.stem) || is_file(base_name(&gguf.stem))].iter().position(|&named| named)
     }
 }
 
-/// A GGUF's name without its ending, which in a split one is like `-00001-of-00003.gguf`.
-pub fn stem_and_parts(file: &str) -> (&str, usize) {
-    let whole = file.trim_end_matches(".gguf");
-    let count = |digits: &str| digits.parse().ok().filter(|_| digits.len() == 5);
-    let split = || {
-        let (start, parts) = whole.rsplit_once("-of-")?;
-        let (stem, number) = start.rsplit_once('-')?;
-        count(number).and(count(parts)).map(|parts| (stem, parts))
-    };
-    split().unwrap_or((whole, 1))
+impl Gguf {
+    pub fn holding(file: &str) -> Self {
+        let whole = file.strip_suffix(".gguf").unwrap_or(file);
+        let count = |digits: &str| digits.parse().ok().filter(|&count| count > 0 && digits.len() == 5);
+        let split = || {
+            let (start, parts) = whole.rsplit_once("-of-")?;
+            let (stem, number) = start.rsplit_once('-')?;
+            count(number).and(count(parts)).map(|parts| Self { stem: stem.into(), parts: Some(parts) })
+        };
+        split().unwrap_or(Self { stem: whole.into(), parts: None })
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = String> {
+        (1..=self.parts.unwrap_or(1)).map(|number| self.file(number))
+    }
+
+    fn file(&self, number: u32) -> String {
+        let part = self.parts.map(|parts| format!("-{number:05}-of-{parts:05}")).unwrap_or_default();
+        format!("{}{part}.gguf", self.stem)
+    }
 }
 
 /// The last word of a file's name that is a tensor type, with the `UD-` that marks Unsloth's mixes.
@@ -107,4 +121,50 @@ fn type_in(stem: &str) -> Option<&str> {
 
 fn base_name(file: &str) -> &str {
     file.rsplit('/').next().unwrap_or(file)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The first file of the model that `tag` means.
+    fn meant(files: &str, tag: Option<&str>) -> Result<Option<String>> {
+        let offers = offers(&Vec::from_iter(files.split_whitespace().map(String::from)));
+        for offer in &offers {
+            assert_eq!(choose(&offers, Some(&offer.tag(&offers))).unwrap(), Some(offer));
+        }
+        Ok(choose(&offers, tag)?.map(|offer| if let Offer::Gguf(gguf) = offer { gguf.file(1) } else { WEIGHTS.into() }))
+    }
+
+    #[test]
+    fn a_tag_means_a_whole_type_in_any_publishers_spelling() {
+        let files = "Qwen3-4B-Q4_K_M.gguf Qwen3-4B-Q4_K.gguf Qwen3-4B-IQ4_XS.gguf m.BF16.gguf mmproj-F16.gguf m_q8_0.gguf
+            m-UD-Q2_K_XL.gguf m-UD-Q6_K.gguf m-Q6_K.gguf m-MXFP4_MOE.gguf Q5_K_M/m-00002-of-00002.gguf model.safetensors";
+        for (tag, file) in [
+            ("q4_k_m", Some("Qwen3-4B-Q4_K_M.gguf")),
+            ("Q4_K", Some("Qwen3-4B-Q4_K.gguf")),
+            ("Q8_0", Some("m_q8_0.gguf")),
+            ("Q2_K_XL", Some("m-UD-Q2_K_XL.gguf")),
+            ("Q6_K", Some("m-Q6_K.gguf")),
+            ("UD-Q6_K", Some("m-UD-Q6_K.gguf")),
+            ("MXFP4", Some("m-MXFP4_MOE.gguf")),
+            ("Q5_K_M", Some("Q5_K_M/m-00001-of-00002.gguf")),
+            ("m.BF16.gguf", Some("m.BF16.gguf")),
+            ("safetensors", Some(WEIGHTS)),
+            ("F16", None),
+            ("Q4_XS", None),
+            ("Q4", None),
+        ] {
+            assert_eq!(meant(files, Some(tag)).unwrap().as_deref(), file, "{tag}");
+        }
+    }
+
+    #[test]
+    fn no_tag_means_the_usual_type_or_the_only_model() {
+        assert_eq!(meant("m-Q8_0.gguf m-Q4_K_M.gguf model.safetensors", None).unwrap().unwrap(), "m-Q4_K_M.gguf");
+        assert_eq!(meant("m-f16.gguf model.safetensors", None).unwrap().unwrap(), WEIGHTS);
+        assert_eq!(meant("README.md plain.gguf imatrix.gguf", None).unwrap().unwrap(), "plain.gguf");
+        let ambiguous = meant("a-Q4_K_M.gguf b-Q4_K_M.gguf a-Q8_0.gguf", None).unwrap_err().to_string();
+        assert!(ambiguous.ends_with("colon: a-Q4_K_M.gguf, b-Q4_K_M.gguf"), "{ambiguous}");
+    }
 }

@@ -69,8 +69,14 @@ impl Install {
 
     pub fn run(&self, arguments: &[&str], stdin: impl AsRef<[u8]>) -> Outcome {
         self.write("stdin", stdin);
-        let output = self.kiln(arguments).stdin(fs::File::open(self.path("stdin")).unwrap()).output().unwrap();
+        Outcome::of(self.kiln(arguments).stdin(fs::File::open(self.path("stdin")).unwrap()))
+    }
+}
+
+impl Outcome {
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        Outcome { status: output.status.code().unwrap(), stdout, stderr }
+        Self { status: output.status.code().unwrap(), stdout, stderr }
     }
 }

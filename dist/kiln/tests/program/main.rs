@@ -2,4 +2,8 @@
 
 mod chat;
 mod commands;
+mod hub;
 mod install;
+mod pull;
+mod stores;
+mod user;

@@ -10,8 +10,8 @@ use super::TOKENIZER;
 use crate::{Part, header};
 
 // The largest published tokenizers have 33 MB and half a million pairs; other files reach 1 MB.
-const MAX_TOKENIZER_MIB: u64 = 64;
-const MAX_OTHER_MIB: u64 = 4;
+pub const MAX_SETTINGS_BYTES: u64 = 64 << 20;
+const MAX_BYTES_BUT_TOKENIZER: u64 = 4 << 20;
 const MAX_CONTAINERS: usize = 1 << 20;
 
 pub fn required<T: DeserializeOwned>(folder: &Path, name: &str) -> Result<T> {
@@ -33,10 +33,11 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
 
 /// A file's text without its byte-order mark, if there is such a file.
 pub fn text(folder: &Path, name: &str) -> Result<Option<String>> {
-    let (path, limit) = (folder.join(name), if name == TOKENIZER { MAX_TOKENIZER_MIB } else { MAX_OTHER_MIB });
+    let (path, limit) =
+        (folder.join(name), if name == TOKENIZER { MAX_SETTINGS_BYTES } else { MAX_BYTES_BUT_TOKENIZER });
     let read = || {
         let (part, mut text) = (Part::open(&path)?, String::new());
-        ensure!(part.metadata.len() <= limit << 20, "it passes the limit of {limit} MiB");
+        ensure!(part.metadata.len() <= limit, "it passes the limit of {} MiB", limit >> 20);
         (&part.file).read_to_string(&mut text)?;
         if text.starts_with('\u{feff}') {
             text.remove(0);

@@ -18,6 +18,7 @@ use serde::Deserialize;
 use crate::header::{Header, MAX_TENSORS};
 use crate::{Format, Gguf, Part, Tensor};
 use config::Config;
+pub use json::MAX_SETTINGS_BYTES;
 
 const CONFIG: &str = "config.json";
 pub const TOKENIZER: &str = "tokenizer.json";
@@ -62,7 +63,7 @@ pub fn check(folder: &Path) -> Result<()> {
 }
 
 /// The checkpoint's folder, if `path` is that or a file of weights in it.
-pub(crate) fn folder(path: &Path) -> Option<&Path> {
+pub fn folder(path: &Path) -> Option<&Path> {
     let is_weights = path.ends_with(INDEX) || path.extension().is_some_and(|ending| ending == "safetensors");
     if path.is_dir() { Some(path) } else { path.parent().filter(|_| is_weights) }
 }
