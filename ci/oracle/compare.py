@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import checkpoints
 import decoders
 import files
 import layouts
@@ -23,6 +24,8 @@ USUAL = [
     logits.tiny,
     logits.smollm2,
     perplexity.perplexity,
+    checkpoints.checkpoints,
+    checkpoints.hub,
 ]
 ON_REQUEST = [logits.every_pair, logits.gpus]
 CHECKS: dict[str, Callable[[Harness], Iterator[Verdict]]] = {check.__name__: check for check in USUAL + ON_REQUEST}
@@ -36,7 +39,7 @@ def main(program: str, shared: str, *names: str) -> int:
         harness = Harness(Path(program), Path(shared), Path(scratch))
         for name in names or [check.__name__ for check in USUAL]:
             for verdict in CHECKS[name](harness):
-                print(f"{'ok' if verdict.passed else 'FAILED':7}{name:11}{verdict.case:38}{verdict.detail}", flush=True)
+                print(f"{'ok' if verdict.passed else 'FAILED':7}{name:12}{verdict.case:38}{verdict.detail}", flush=True)
                 verdicts.append(verdict.passed)
     print(f"{sum(verdicts)} of {len(verdicts)} cases agree")
     return 0 if verdicts and all(verdicts) else 1

@@ -65,6 +65,13 @@ def hard_text() -> str:
     return "".join(piece * chance.choice([1, 1, 1, 2, 4]) for piece in pieces) + "  "
 
 
+def every_pair(text: str) -> list[tuple[str, str]]:
+    """Merges for every pair of bytes in the text, so that a word cut in another place shows in the tokens."""
+    merges = sorted({(ALPHABET[a], ALPHABET[b]) for a, b in itertools.pairwise(text.encode())})
+    random.Random(2).shuffle(merges)
+    return merges
+
+
 def difference(actual: list[int] | str, expected: list[int] | str) -> str:
     at = next((i for i, (a, b) in enumerate(itertools.zip_longest(actual, expected)) if a != b), None)
     if at is None:
@@ -72,11 +79,12 @@ def difference(actual: list[int] | str, expected: list[int] | str) -> str:
     return f"at {at}: {actual[at : at + 20]!r}, not {expected[at : at + 20]!r}"
 
 
-def same_tokens(h: Harness, case: str, model: Path, text: str) -> Verdict:
+def same_tokens(h: Harness, case: str, model: Path, text: str, twin: Path | None = None) -> Verdict:
+    """If there is a `twin`, llama.cpp reads that in place of the model."""
     path = h.scratch / "text"
     path.write_bytes(text.encode())
     options = ["--ids", "--no-bos", "--no-escape", "--no-parse-special", "--log-disable"]
-    expected = json.loads(h.oracle("bin", "tokenize", "-m", model, "-f", path, *options))
+    expected = json.loads(h.oracle("bin", "tokenize", "-m", twin or model, "-f", path, *options))
     actual = json.loads(h.kiln("tokenize", model, stdin=text))
     return Verdict(case, actual == expected, difference(actual, expected))
 
@@ -90,11 +98,7 @@ def tokenizers(h: Harness) -> Iterator[Verdict]:
         yield Verdict(f"{model.stem} samples", actual == expected, f"{len(samples)} texts")
         yield same_tokens(h, model.stem, model, text)
 
-    # Every pair of bytes in the text merges, so that a word cut in another place shows in the tokens.
-    data = text.encode()
-    merges = sorted({(ALPHABET[a], ALPHABET[b]) for a, b in itertools.pairwise(data)})
-    random.Random(2).shuffle(merges)
-    model = h.scratch / "pairs.gguf"
+    model, merges = h.scratch / "pairs.gguf", every_pair(text)
     for pre in PRE_TOKENIZERS:
         write_vocabulary(model, pre, merges)
         yield same_tokens(h, pre, model, text.replace("~", "") if pre in USING_SYMBOLS else text)
