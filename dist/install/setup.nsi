@@ -6,7 +6,7 @@
 Target amd64-unicode
 Name "Kiln ${VERSION}"
 BrandingText " "
-OutFile "$%KILN_SCRATCH%/setup.exe"
+OutFile "$%KILN_SCRATCH%/kiln-setup.exe"
 RequestExecutionLevel user
 ManifestDPIAware true
 InstallDir "$LOCALAPPDATA\Programs\Kiln"

@@ -10,7 +10,7 @@ use crate::cache::{self, Blob, key, read};
 use crate::target::Target;
 use crate::workshop::{Workshop, run};
 
-const NAME: &str = "setup.exe";
+const NAME: &str = "kiln-setup.exe";
 
 pub fn pack(workshop: &Workshop, signing: &Signing, payload: &Archive) -> Result<Blob> {
     let (cache, target) = (&workshop.cache, Target::WindowsX86_64);
