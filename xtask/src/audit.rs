@@ -2,14 +2,14 @@
 
 use anyhow::{Context, Result, ensure};
 use kiln_cubin::{Limits, Shape};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::cache::Cache;
 use crate::compile::{Compiled, Resources};
 use crate::target::Architecture;
 
 /// What one block of a kernel needs.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Usage {
     pub name: String,
     pub threads: u32,

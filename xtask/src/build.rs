@@ -13,16 +13,16 @@ use crate::cache::{self, Blob, Product, key};
 use crate::cargo::{self, Part};
 use crate::compile::{self, Compiled, Unit};
 use crate::plan::{Cuda, Plan, Variant};
+use crate::platform::Toolchain;
 use crate::target::{Architecture, CpuLevel};
 use crate::workshop::Workshop;
 use crate::{link, ptx};
-
-pub const LIBRARY: &str = "libkiln.so";
 
 #[derive(Clone, Copy)]
 pub struct Builder<'a> {
     pub workshop: &'a Workshop,
     pub plan: &'a Plan,
+    pub toolchain: &'a Toolchain<'a>,
 }
 
 pub struct Built {
@@ -35,6 +35,7 @@ pub struct Built {
     pub seconds: f64,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Module {
     pub name: String,
     pub compiled: Compiled,
@@ -50,13 +51,14 @@ impl Builder<'_> {
     /// Builds `variants`, CPU ones first. Cargo works beside the downloads and nvcc, and goes on to `later`.
     pub fn build(&self, variants: &[Variant], later: &[Part]) -> Result<Vec<Built>> {
         cargo::check_flags()?;
+        self.toolchain.provide()?;
         let cuda: Vec<_> = variants.iter().filter_map(Variant::cuda).collect();
         let rust = || {
             let rustc = cargo::rustc_version(self.workshop)?;
             let built = variants.iter().filter_map(Variant::cpu).map(|level| self.cpu(level, &rustc));
             let built = built.collect::<Result<Vec<_>>>()?;
             let engine = (!cuda.is_empty()).then_some(cargo::cuda_engine as Part);
-            engine.iter().chain(later).try_for_each(|part| part(self.workshop).map(drop))?;
+            engine.iter().chain(later).try_for_each(|part| part(self.toolchain).map(drop))?;
             Ok(built)
         };
         let (cpu, modules) = std::thread::scope(|scope| {
@@ -88,7 +90,7 @@ impl Builder<'_> {
 
     /// Copies a library from the cache to its folder.
     pub fn publish(&self, built: &Built) -> Result<PathBuf> {
-        let path = self.folder(&built.variant).join(LIBRARY);
+        let path = self.folder(&built.variant).join(self.plan.target.library());
         self.workshop.cache.export(&built.library, &path)?;
         Ok(path)
     }
@@ -115,8 +117,8 @@ impl Builder<'_> {
 
     fn cpu(&self, level: CpuLevel, rustc: &str) -> Result<Built> {
         let clock = Instant::now();
-        let engine = cargo::cpu_engine(self.workshop, level).with_context(|| format!("cannot build cpu/{level}"))?;
-        let library = link::cpu(self.workshop, &engine)?;
+        let engine = cargo::cpu_engine(self.toolchain, level).with_context(|| format!("cannot build cpu/{level}"))?;
+        let library = link::cpu(self.toolchain, &engine).with_context(|| format!("cannot link cpu/{level}"))?;
         let measure = || Ok(Seconds(clock.elapsed().as_secs_f64()));
         let Seconds(seconds) = self.workshop.cache.step(&cache::key(("seconds", &library)), measure)?;
         Ok(Built { variant: Variant::Cpu(level), compiler: rustc.into(), library, modules: Vec::new(), seconds })
@@ -164,6 +166,6 @@ impl Builder<'_> {
 
     fn link(&self, modules: &[Module]) -> Result<Blob> {
         let cubins: Vec<_> = modules.iter().map(|module| (module.name.as_str(), &module.compiled.cubin)).collect();
-        link::cuda(self.workshop, &cargo::cuda_engine(self.workshop)?, &cubins).context("cannot link a CUDA variant")
+        link::cuda(self.toolchain, &cargo::cuda_engine(self.toolchain)?, &cubins).context("cannot link a CUDA variant")
     }
 }

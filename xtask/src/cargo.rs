@@ -1,6 +1,7 @@
 //! Builds the Rust parts, and learns from cargo's messages where they are.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::Mutex;
@@ -9,7 +10,8 @@ use anyhow::{Context, Result, ensure};
 use cargo_metadata::Message;
 
 use crate::cache::{read, sha256};
-use crate::target::CpuLevel;
+use crate::platform::Toolchain;
+use crate::target::{CpuLevel, Target};
 use crate::workshop::{Workshop, command, run};
 
 #[derive(Clone)]
@@ -18,62 +20,84 @@ pub struct Artifact {
     pub sha256: String,
 }
 
-/// What cargo has built in this run, by its arguments.
+/// What cargo has built in this run, by its target and arguments.
 #[derive(Default)]
-pub struct Artifacts(Mutex<HashMap<&'static str, Artifact>>);
+pub struct Artifacts(Mutex<BTreeMap<(Option<Target>, &'static str), Artifact>>);
 
-pub type Part = fn(&Workshop) -> Result<Artifact>;
+pub type Part = fn(&Toolchain) -> Result<Artifact>;
 
 /// The `kiln` program.
-pub fn program(workshop: &Workshop) -> Result<Artifact> {
-    once(workshop, "build --release --package kiln --bin kiln", "")
+pub fn program(toolchain: &Toolchain) -> Result<Artifact> {
+    executable_of(toolchain, "rustc --release --package kiln --bin kiln")
 }
 
-pub fn smoke_suite(workshop: &Workshop) -> Result<Artifact> {
-    once(workshop, "build --release --package kiln-smoke --bin kiln-smoke", "")
+pub fn smoke_suite(toolchain: &Toolchain) -> Result<Artifact> {
+    executable_of(toolchain, "rustc --release --package kiln-smoke --bin kiln-smoke")
 }
 
-/// The stand-in driver library.
-pub fn simulator(workshop: &Workshop) -> Result<Artifact> {
-    once(workshop, "build --release --package kiln-simulator --lib", "so")
+/// The stand-in driver library. Programs for any Linux use the host's.
+pub fn simulator(toolchain: &Toolchain) -> Result<Artifact> {
+    let (other, extension) = if toolchain.target.is_windows() { (Some(toolchain), "dll") } else { (None, "so") };
+    once(toolchain.workshop, other, "build --release --package kiln-simulator --lib", &[], extension)
 }
 
 /// The program that runs and judges a probe's builds.
 pub fn probe(workshop: &Workshop) -> Result<Artifact> {
-    once(workshop, "build --release --package kiln-probe", "")
+    once(workshop, None, "build --release --package kiln-probe", &[], "")
 }
 
-pub fn cuda_engine(workshop: &Workshop) -> Result<Artifact> {
-    once(workshop, "rustc --release --package kiln-cuda --lib --crate-type staticlib -- -Dwarnings", "a")
+pub fn cuda_engine(toolchain: &Toolchain) -> Result<Artifact> {
+    let arguments = "rustc --release --package kiln-cuda --lib --crate-type staticlib";
+    once(toolchain.workshop, Some(toolchain), arguments, &["-Dwarnings".into()], "a")
 }
 
 /// Cargo gives every level's archive the same path: use one before building the next.
-pub fn cpu_engine(workshop: &Workshop, level: CpuLevel) -> Result<Artifact> {
-    let flags = format!("-Dwarnings -Ctarget-cpu={}", level.target_cpu());
-    build(workshop, &format!("rustc --release --package kiln-cpu --lib --crate-type staticlib -- {flags}"), "a")
+pub fn cpu_engine(toolchain: &Toolchain, level: CpuLevel) -> Result<Artifact> {
+    let arguments = "rustc --release --package kiln-cpu --lib --crate-type staticlib";
+    let flags = ["-Dwarnings".into(), format!("-Ctarget-cpu={}", level.target_cpu())];
+    build(toolchain.workshop, Some(toolchain), arguments, &flags, "a")
 }
 
-/// The program that downloads toolkits.
+/// The program that downloads conda packages.
 pub fn fetcher(workshop: &Workshop) -> Result<Artifact> {
-    once(workshop, "build --locked --manifest-path xtask/fetch/Cargo.toml", "")
+    once(workshop, None, "build --locked --manifest-path xtask/fetch/Cargo.toml", &[], "")
 }
 
-fn once(workshop: &Workshop, arguments: &'static str, extension: &str) -> Result<Artifact> {
+fn executable_of(toolchain: &Toolchain, arguments: &'static str) -> Result<Artifact> {
+    let flags: Vec<_> = toolchain.link_flags().iter().map(|flag| format!("-Clink-arg={flag}")).collect();
+    once(toolchain.workshop, Some(toolchain), arguments, &flags, if toolchain.target.is_windows() { "exe" } else { "" })
+}
+
+fn once(
+    workshop: &Workshop,
+    toolchain: Option<&Toolchain>,
+    arguments: &'static str,
+    flags: &[String],
+    extension: &str,
+) -> Result<Artifact> {
     let artifacts = || workshop.artifacts.0.lock().unwrap();
-    if let Some(artifact) = artifacts().get(arguments) {
+    let key = (toolchain.map(|toolchain| toolchain.target), arguments);
+    if let Some(artifact) = artifacts().get(&key) {
         return Ok(artifact.clone());
     }
-    let artifact = build(workshop, arguments, extension)?;
-    Ok(artifacts().entry(arguments).or_insert(artifact).clone())
+    let artifact = build(workshop, toolchain, arguments, flags, extension)?;
+    Ok(artifacts().entry(key).or_insert(artifact).clone())
 }
 
-/// Runs cargo, and returns the last file with `extension` that it reports.
-fn build(workshop: &Workshop, arguments: &str, extension: &str) -> Result<Artifact> {
-    let cargo = std::env::var_os("CARGO").unwrap_or("cargo".into());
-    let mut words = arguments.split(' ');
-    let verb = words.next();
-    let mut command = command!(&workshop.root, "{cargo} {verb...} --quiet --message-format=json-render-diagnostics");
-    workshop.jobs.share_with(command.args(words).env("CARGO_TARGET_DIR", &workshop.output));
+/// Runs cargo, with `flags` for the last crate alone, and returns the last file with `extension` that it reports.
+/// Without a toolchain, it builds a tool for this machine.
+fn build(
+    workshop: &Workshop,
+    toolchain: Option<&Toolchain>,
+    arguments: &str,
+    flags: &[String],
+    extension: &str,
+) -> Result<Artifact> {
+    let (cargo, words) = (executable(), arguments.split(' '));
+    let mut command = command!(&workshop.root, "{cargo} {words...} --quiet --message-format=json-render-diagnostics");
+    toolchain.inspect(|toolchain| toolchain.configure(&mut command));
+    command.arg("--target-dir").arg(&workshop.output).args(flags.first().map(|_| "--")).args(flags);
+    workshop.jobs.share_with(&mut command);
     let mut child = command.stdout(Stdio::piped()).spawn().context("cannot run cargo")?;
 
     let mut path = None;
@@ -89,11 +113,18 @@ fn build(workshop: &Workshop, arguments: &str, extension: &str) -> Result<Artifa
     Ok(Artifact { sha256: sha256(&read(&path)?), path })
 }
 
+pub fn executable() -> OsString {
+    std::env::var_os("CARGO").unwrap_or("cargo".into())
+}
+
+pub fn ask_rustc(workshop: &Workshop, arguments: &[&str]) -> Result<String> {
+    let rustc = std::env::var_os("RUSTC").unwrap_or("rustc".into());
+    run(&mut command!(&workshop.root, "{rustc} {arguments...}"))
+}
+
 /// The version of rustc, such as `1.95.0`.
 pub fn rustc_version(workshop: &Workshop) -> Result<String> {
-    let rustc = std::env::var_os("RUSTC").unwrap_or("rustc".into());
-    let banner = run(&mut command!(&workshop.root, "{rustc} --version"))?;
-    Ok(banner.split(' ').nth(1).context("rustc names no version")?.to_owned())
+    Ok(ask_rustc(workshop, &["--version"])?.split(' ').nth(1).context("rustc names no version")?.to_owned())
 }
 
 /// Refuses flags that would compile the program and every level's dependencies for more than the baseline.

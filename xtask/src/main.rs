@@ -7,6 +7,8 @@ mod cache;
 mod cargo;
 mod cicc;
 mod compile;
+mod contents;
+mod download;
 mod jobs;
 mod link;
 mod matrix;
@@ -14,28 +16,34 @@ mod mutation;
 mod package;
 mod pin;
 mod plan;
+mod platform;
 mod probe;
 mod ptx;
 mod release;
 mod report;
+mod shard;
 mod simulate;
 mod smoke;
 mod target;
 mod toolkit;
 mod workshop;
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use cargo_metadata::semver::Version;
 use clap::Parser;
 
 use build::Builder;
 use cache::Cache;
+use contents::Contents;
 use plan::{Plan, Selection};
-use report::Report;
+use platform::Toolchain;
+use report::{Archives, Report};
+use smoke::Smoked;
 use target::Architecture;
 use workshop::Workshop;
 
@@ -54,17 +62,34 @@ enum Command {
     Plan {
         #[command(flatten)]
         selection: Selection,
+        /// Print the variants and the job matrix as JSON
         #[arg(long)]
         json: bool,
+        /// The most CUDA variants in one job
+        #[arg(long, value_name = "N", default_value = "5")]
+        shard_size: NonZeroUsize,
     },
     /// Compile, audit and link, and print each library's path
     Build(Selection),
     /// Build, then run the smoke suite on each variant, and bisect failures
     Smoke(Selection),
+    /// Build and smoke one job's share of a release, into a folder for `package --shards`
+    Shard {
+        #[command(flatten)]
+        selection: Selection,
+        /// Add the `kiln` program, as one shard of each target must
+        #[arg(long)]
+        program: bool,
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+    },
     /// Package what `smoke` has passed
     Package {
         #[command(flatten)]
         selection: Selection,
+        /// Build nothing, and take the shards and each evidence.json under this folder
+        #[arg(long, value_name = "DIR")]
+        shards: Option<PathBuf>,
         #[command(flatten)]
         options: package::Options,
     },
@@ -121,29 +146,50 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<()> {
     match command {
-        Command::Dist { selection, options } => building(&selection, |builder| {
-            package::package(builder, smoke::smoke(builder, &[cargo::program])?, &options)
+        Command::Dist { selection, options } => building(&selection, |workshop, builders| {
+            let contents = |&builder| Contents::new(builder, smoke::smoke(builder, &[cargo::program])?);
+            package::package(workshop, builders.iter().map(contents).collect::<Result<_>>()?, options)
         }),
-        Command::Plan { selection, json } => {
-            let plan = Plan::new(&Workshop::open()?, &selection)?;
-            print!("{}", if json { serde_json::to_string(&plan.json())? + "\n" } else { plan.table() });
+        Command::Plan { selection, json, shard_size } => {
+            let plans = Plan::all(&Workshop::open()?, &selection)?;
+            if json {
+                let variants: Vec<_> = plans.iter().flat_map(Plan::json).collect();
+                let jobs: Vec<_> = plans.iter().flat_map(|plan| shard::jobs(plan, shard_size.get())).collect();
+                println!("{}", serde_json::json!({"variants": variants, "jobs": jobs}));
+            } else {
+                print!("{}", plans.iter().map(Plan::table).collect::<String>());
+            }
             Ok(())
         }
-        Command::Build(selection) => building(&selection, |builder| {
-            for built in builder.build(&builder.plan.variants, &[])? {
-                println!("{}", builder.publish(&built)?.display());
+        Command::Build(selection) => building(&selection, |_, builders| {
+            for builder in builders {
+                for built in builder.build(&builder.plan.variants, &[])? {
+                    println!("{}", builder.publish(&built)?.display());
+                }
             }
             Ok(())
         }),
-        Command::Smoke(selection) => building(&selection, |builder| {
-            let smoked = smoke::smoke(builder, &[])?;
-            print!("{}", Report::new(builder, &smoked, None).table());
-            smoke::gate(&smoked, false)
+        Command::Smoke(selection) => building(&selection, |workshop, builders| {
+            builders.iter().try_for_each(|&builder| judge(workshop, &smoke::smoke(builder, &[])?))
         }),
-        Command::Package { selection, options } => {
-            building(&selection, |builder| package::package(builder, smoke::as_recorded(builder)?, &options))
+        Command::Shard { selection, program, out } => building(&selection, |workshop, builders| {
+            let &[builder] = builders else { bail!("a shard is for one target") };
+            let smoked = smoke::smoke(builder, program.then_some(cargo::program as cargo::Part).as_slice())?;
+            judge(workshop, &smoked)?;
+            shard::write(builder, smoked, program, &std::path::absolute(out)?)
+        }),
+        Command::Package { selection, shards: None, options } => building(&selection, |workshop, builders| {
+            let contents = |&builder| Contents::new(builder, smoke::as_recorded(builder)?);
+            package::package(workshop, builders.iter().map(contents).collect::<Result<_>>()?, options)
+        }),
+        Command::Package { selection, shards: Some(folder), mut options } => {
+            let workshop = Workshop::open()?;
+            let plans = Plan::all(&workshop, &selection)?;
+            let contents = plans.iter().map(|plan| shard::merge(&workshop, plan, &folder)).collect::<Result<_>>()?;
+            options.evidence.extend(shard::files_named("evidence.json", &folder)?);
+            package::package(&workshop, contents, options)
         }
-        Command::Kit { selection, arch, out } => building(&selection, |builder| {
+        Command::Kit { selection, arch, out } => building_for_host(&selection, |builder| {
             let out = std::path::absolute(out.unwrap_or(builder.workshop.output.join("kit")))?;
             println!("{}", smoke::kit::make(builder, arch, &out)?.display());
             Ok(())
@@ -152,7 +198,7 @@ fn run(command: Command) -> Result<()> {
         Command::Simulate(simulate) => simulate.run(),
         Command::Probe(probe) => probe.run(),
         Command::Mutate { selection, options } => {
-            building(&selection, |builder| smoke::mutate::mutate(builder, &options))
+            building_for_host(&selection, |builder| smoke::mutate::mutate(builder, &options))
         }
         Command::Pin { version, matrix } => {
             let workshop = Workshop::open()?;
@@ -166,10 +212,26 @@ fn run(command: Command) -> Result<()> {
     }
 }
 
-/// Plans, then runs `stage` as the only build in this checkout.
-fn building(selection: &Selection, stage: impl FnOnce(Builder) -> Result<()>) -> Result<()> {
-    let workshop = Workshop::open()?;
-    let plan = Plan::new(&workshop, selection)?;
+/// Plans, then runs `stage` with a builder for each target, as the only build in this checkout.
+fn building(selection: &Selection, stage: impl FnOnce(&Workshop, &[Builder]) -> Result<()>) -> Result<()> {
+    let workshop = &Workshop::open()?;
+    let plans = Plan::all(workshop, selection)?;
+    let toolchains = plans.iter().map(|plan| Toolchain::find(workshop, &plan.matrix.channel, plan.target));
+    let toolchains = toolchains.collect::<Result<Vec<_>>>()?;
+    let builders = plans.iter().zip(&toolchains).map(|(plan, toolchain)| Builder { workshop, plan, toolchain });
     let _claim = workshop.claim_output()?;
-    stage(Builder { workshop: &workshop, plan: &plan })
+    stage(workshop, &builders.collect::<Vec<_>>())
+}
+
+fn building_for_host(selection: &Selection, stage: impl FnOnce(Builder) -> Result<()>) -> Result<()> {
+    building(selection, |_, builders| match *builders {
+        [builder] if builder.plan.target.is_host() => stage(builder),
+        _ => bail!("this command is for this machine's target alone: leave out --target"),
+    })
+}
+
+/// Prints what smoke showed, and fails if a variant did.
+fn judge(workshop: &Workshop, smoked: &[Smoked]) -> Result<()> {
+    print!("{}", Report::new(workshop, smoked, &Archives::new()).table());
+    smoke::gate(smoked, false)
 }

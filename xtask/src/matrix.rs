@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize, de};
 use toml::Spanned;
 
 use crate::cicc;
-use crate::target::{Architecture, CpuLevel};
+use crate::download::Packages;
+use crate::target::{Architecture, CpuLevel, Target};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -48,6 +49,14 @@ pub struct Family {
     /// A pinned version, or the folder of an installed toolkit.
     pub toolkit: Spanned<String>,
     pub architectures: Vec<Spanned<Architecture>>,
+    /// Where they differ: older cards never came with Arm, and Jetson boards come with nothing else.
+    aarch64_architectures: Option<Vec<Spanned<Architecture>>>,
+}
+
+impl Family {
+    pub fn architectures(&self, target: Target) -> &[Spanned<Architecture>] {
+        self.aarch64_architectures.as_ref().filter(|_| target.is_arm()).unwrap_or(&self.architectures)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -55,8 +64,7 @@ pub struct Family {
 pub struct Pin {
     /// All that its nvcc can target.
     pub targets: Vec<Architecture>,
-    /// The SHA-256 of each package, by its path in the channel.
-    pub packages: BTreeMap<String, String>,
+    pub packages: Packages,
 }
 
 impl Matrix {

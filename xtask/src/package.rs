@@ -1,17 +1,15 @@
 //! Writes the release from the variants that passed, and the reports on all of them.
 
 use std::path::PathBuf;
-use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::build::Builder;
-use crate::cache::{self, Blob, read};
-use crate::cargo;
-use crate::release::{Program, Release, Signing};
-use crate::report::Report;
-use crate::smoke::evidence::Verdict;
-use crate::smoke::{self, Smoked};
+use crate::cache;
+use crate::contents::Contents;
+use crate::release::{Release, Signing};
+use crate::report::{Archives, Report};
+use crate::smoke;
+use crate::workshop::Workshop;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -23,19 +21,22 @@ pub struct Options {
     release: bool,
     /// Add what a smoke kit found on another machine
     #[arg(long, value_name = "FILE")]
-    evidence: Vec<PathBuf>,
+    pub evidence: Vec<PathBuf>,
     #[command(flatten)]
     signing: Signing,
 }
 
 /// The reports are written whatever the evidence says; the rest only if it allows.
-pub fn package(builder: Builder, mut smoked: Vec<Smoked>, options: &Options) -> Result<()> {
-    let out = std::path::absolute(options.out.clone().unwrap_or(builder.workshop.output.join("dist")))?;
-    smoke::merge(&mut smoked, &options.evidence)?;
-    let release = Release::begin(builder.workshop, &[builder.plan], &options.signing, &out)?;
-    let released = smoke::gate(&smoked, options.release).and_then(|()| write(release, builder, &smoked));
+pub fn package(workshop: &Workshop, mut contents: Vec<Contents>, options: Options) -> Result<()> {
+    let out = std::path::absolute(options.out.unwrap_or(workshop.output.join("dist")))?;
+    smoke::merge(&mut contents, &options.evidence)?;
+    let plans: Vec<_> = contents.iter().map(|contents| contents.plan).collect();
+    let smoked = || contents.iter().flat_map(|contents| &contents.variants);
+    let release = Release::begin(workshop, &plans, &options.signing, &out)?;
+    let released = smoke::gate(smoked(), options.release).and_then(|()| write(release, &contents));
 
-    let report = Report::new(builder, &smoked, released.as_ref().ok().map(|(archive, _)| archive));
+    let archives = released.as_ref().map(|(archives, _)| archives.clone()).unwrap_or_default();
+    let report = Report::new(workshop, smoked(), &archives);
     cache::write(&out.join("report.json"), &serde_json::to_vec_pretty(&report)?)?;
     cache::write(&out.join("report.html"), report.html().as_bytes())?;
     print!("{}", report.table());
@@ -43,15 +44,16 @@ pub fn package(builder: Builder, mut smoked: Vec<Smoked>, options: &Options) -> 
     Ok(())
 }
 
-/// The archive, and a line about each package.
-fn write(mut release: Release, builder: Builder, smoked: &[Smoked]) -> Result<(Blob, String)> {
-    let passed: Vec<_> =
-        smoked.iter().filter(|variant| variant.verdict() == Verdict::Passed).map(|variant| &variant.built).collect();
-    ensure!(!passed.is_empty(), "no variant could run here, so there is nothing to package");
-    if passed.iter().all(|built| built.variant.cuda().is_some()) {
-        eprintln!("warning: this package has no CPU variant to fall back on");
+/// The archives, and a line about each package.
+fn write(mut release: Release, contents: &[Contents]) -> Result<(Archives, String)> {
+    let mut archives = Archives::new();
+    for contents @ Contents { plan, program, .. } in contents {
+        let (target, passed) = (plan.target, contents.passed());
+        ensure!(!passed.is_empty(), "no variant for {target} could run here, so there is nothing to package");
+        if passed.iter().all(|built| built.variant.cuda().is_some()) {
+            eprintln!("warning: the package for {target} has no CPU variant to fall back on");
+        }
+        archives.insert(target, release.add(plan, program, &passed)?);
     }
-    let (cache, path) = (&builder.workshop.cache, cargo::program(builder.workshop)?.path);
-    let program = Program::new(cache, cache.store(&read(&path)?)?, || Command::new(&path))?;
-    Ok((release.add(builder.plan, &program, &passed)?, release.finish()?))
+    Ok((archives, release.finish()?))
 }

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use glob::Pattern;
-use serde::Serialize;
 use serde_json::json;
 
 use crate::cicc::Levels;
@@ -20,7 +19,7 @@ pub struct Selection {
     /// Only the variants whose id matches, such as 'cpu/*' or '*/sm_90'
     #[arg(long, value_name = "GLOB")]
     only: Vec<Pattern>,
-    /// The platform to build for [default: the host]
+    /// The platform to build for; may be repeated [default: the host]
     #[arg(long)]
     target: Vec<Target>,
     /// Another compiler for a family: a pinned version, or an installed toolkit's folder
@@ -90,38 +89,48 @@ impl Cuda {
 }
 
 impl Plan {
-    pub fn new(workshop: &Workshop, selection: &Selection) -> Result<Self> {
-        let target = Target::host()?;
-        if let Some(other) = selection.target.iter().find(|other| **other != target) {
-            bail!("{other} cannot be built yet: the only target so far is {target}");
+    /// A plan for each target that is selected.
+    pub fn all(workshop: &Workshop, selection: &Selection) -> Result<Vec<Self>> {
+        let mut targets = BTreeSet::from_iter(selection.target.iter().copied());
+        targets.extend(targets.is_empty().then(Target::host).transpose()?);
+        let mut plans: Vec<_> =
+            targets.into_iter().map(|target| Self::whole(workshop, selection, target)).collect::<Result<_>>()?;
+        let ids: Vec<_> = plans.iter().flat_map(|plan| &plan.variants).map(Variant::id).collect();
+        if let Some(pattern) = selection.only.iter().find(|pattern| !ids.iter().any(|id| pattern.matches(id))) {
+            bail!("--only '{pattern}' matches none of the variants: {}", list(BTreeSet::from_iter(ids)));
         }
+        for Self { variants, modules, kernels, target, .. } in &mut plans {
+            variants
+                .retain(|variant| selection.only.is_empty() || selection.only.iter().any(|p| p.matches(&variant.id())));
+            ensure!(!variants.is_empty(), "--only leaves no variant for {target}");
+            let needs_kernels = variants.iter().any(|variant| variant.cuda().is_some());
+            ensure!(!needs_kernels || !modules.is_empty(), "{} holds no .cu file", kernels.display());
+        }
+        Ok(plans)
+    }
+
+    /// Every variant of the matrix for one target.
+    fn whole(workshop: &Workshop, selection: &Selection, target: Target) -> Result<Self> {
         let matrix = Matrix::read(&selection.matrix.clone().unwrap_or(workshop.root.join("variants.toml")))?;
         let kernels = std::path::absolute(selection.kernels.clone().unwrap_or(workshop.root.join("kernels/cuda")))?;
         let modules = modules(&kernels)?;
-        let all_cuda = cuda_variants(workshop, &matrix, &selection.toolkit, &modules)?;
+        let all_cuda = cuda_variants(workshop, &matrix, target, &selection.toolkit, &modules)?;
         check_overrides(&matrix, &all_cuda, &modules)?;
-        let cpu = BTreeSet::from_iter(&matrix.cpu.levels).into_iter().copied().map(Variant::Cpu);
-        let mut variants: Vec<_> = cpu.chain(all_cuda.iter().cloned().map(Variant::Cuda)).collect();
-        ensure!(!variants.is_empty(), "{} lists no variant", matrix.path.display());
-        let ids: Vec<_> = variants.iter().map(Variant::id).collect();
-        if let Some(pattern) = selection.only.iter().find(|pattern| !ids.iter().any(|id| pattern.matches(id))) {
-            bail!("--only '{pattern}' matches none of the variants: {}", list(&ids));
-        }
-        variants.retain(|variant| selection.only.is_empty() || selection.only.iter().any(|p| p.matches(&variant.id())));
-        let needs_kernels = variants.iter().any(|variant| variant.cuda().is_some());
-        ensure!(!needs_kernels || !modules.is_empty(), "{} holds no .cu file", kernels.display());
+        let levels = BTreeSet::from_iter(matrix.cpu.levels.iter().copied().filter(|level| level.belongs_to(target)));
+        let variants: Vec<_> =
+            levels.into_iter().map(Variant::Cpu).chain(all_cuda.iter().cloned().map(Variant::Cuda)).collect();
+        ensure!(!variants.is_empty(), "{} lists no variant for {target}", matrix.path.display());
         // A build of other sources, such as a drill's, must not be mistaken for the real one.
         let folder = if selection.kernels.is_some() { "trial-variants" } else { "variants" };
         let output = workshop.output.join(folder).join(target.to_string());
         Ok(Self { matrix, target, kernels, modules, output, variants, all_cuda })
     }
 
-    pub fn json(&self) -> impl Serialize {
-        let row = |variant: &Variant| {
+    pub fn json(&self) -> impl Iterator<Item = serde_json::Value> {
+        self.variants.iter().map(|variant| {
             let (compiler, cicc) = variant.cuda().map(|cuda| (&cuda.toolkit.version, &cuda.cicc)).unzip();
-            json!({"id": variant.id(), "target": self.target.to_string(), "compiler": compiler, "cicc": cicc})
-        };
-        json!({"variants": self.variants.iter().map(row).collect::<Vec<_>>()})
+            json!({"id": variant.id(), "target": self.target, "compiler": compiler, "cicc": cicc})
+        })
     }
 
     pub fn table(&self) -> String {
@@ -130,7 +139,7 @@ impl Plan {
                 Variant::Cpu(level) => format!("rustc, target-cpu={}", level.target_cpu()),
                 Variant::Cuda(cuda) => format!("nvcc {}, cicc {}", cuda.toolkit.version, summary(&cuda.cicc)),
             };
-            format!("{:<17} {}  {how}\n", variant.id(), self.target)
+            format!("{:<17} {:<14}  {how}\n", variant.id(), self.target)
         };
         self.variants.iter().map(row).collect()
     }
@@ -184,6 +193,7 @@ fn check_overrides(matrix: &Matrix, variants: &[Cuda], modules: &BTreeMap<String
 fn cuda_variants(
     workshop: &Workshop,
     matrix: &Matrix,
+    target: Target,
     replacements: &[(String, String)],
     modules: &BTreeMap<String, PathBuf>,
 ) -> Result<Vec<Cuda>> {
@@ -202,7 +212,7 @@ fn cuda_variants(
         if *name.get_ref() != format!("cuda_v{}", version.major) {
             return Err(matrix.mistake(name, format!("nvcc {version} compiles cuda_v{}, not {name}", version.major)));
         }
-        for listed in BTreeSet::from_iter(&family.architectures) {
+        for listed in BTreeSet::from_iter(family.architectures(target)) {
             let architecture = *listed.get_ref();
             if !toolkit.architectures.contains(&architecture) {
                 let fix = format!("remove it, or use one of {}", list(&toolkit.architectures));

@@ -9,13 +9,16 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::matrix::Parsing;
 
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
 pub enum Target {
+    #[default]
+    #[serde(rename = "linux-x86_64")]
     #[value(name = "linux-x86_64")]
     LinuxX86_64,
+    #[serde(rename = "windows-x86_64")]
     #[value(name = "windows-x86_64")]
     WindowsX86_64,
-    #[value(name = "linux-aarch64")]
     LinuxAarch64,
 }
 
@@ -27,18 +30,6 @@ impl Target {
         }
     }
 
-    pub fn is_windows(self) -> bool {
-        self == Self::WindowsX86_64
-    }
-
-    pub fn program(self) -> &'static str {
-        if self.is_windows() { "kiln.exe" } else { "kiln" }
-    }
-
-    pub fn library(self) -> &'static str {
-        if self.is_windows() { "kiln.dll" } else { "libkiln.so" }
-    }
-
     pub fn triple(self) -> &'static str {
         match self {
             Self::LinuxX86_64 => "x86_64-unknown-linux-gnu",
@@ -46,24 +37,52 @@ impl Target {
             Self::LinuxAarch64 => "aarch64-unknown-linux-gnu",
         }
     }
+
+    pub fn is_host(self) -> bool {
+        Self::host().is_ok_and(|host| host == self)
+    }
+
+    pub fn is_windows(self) -> bool {
+        self == Self::WindowsX86_64
+    }
+
+    pub fn is_arm(self) -> bool {
+        self == Self::LinuxAarch64
+    }
+
+    pub fn program(self) -> &'static str {
+        if self.is_windows() { "kiln.exe" } else { "kiln" }
+    }
+
+    /// The name of each variant's library.
+    pub fn library(self) -> &'static str {
+        if self.is_windows() { "kiln.dll" } else { "libkiln.so" }
+    }
+
+    /// The name of NVIDIA's driver.
+    pub fn driver(self) -> &'static str {
+        if self.is_windows() { "nvcuda.dll" } else { "libcuda.so.1" }
+    }
 }
 
 impl Display for Target {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(self.to_possible_value().expect("no target is hidden").get_name())
+        self.serialize(formatter)
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum CpuLevel {
     #[serde(rename = "x86-64-v1")]
-    V1 = 1,
+    V1,
     #[serde(rename = "x86-64-v2")]
     V2,
     #[serde(rename = "x86-64-v3")]
     V3,
     #[serde(rename = "x86-64-v4")]
     V4,
+    #[serde(rename = "armv8")]
+    Armv8,
 }
 
 impl CpuLevel {
@@ -79,15 +98,23 @@ impl CpuLevel {
         [Self::V1, Self::V2, Self::V3, Self::V4][steps.into_iter().take_while(|step| *step).count()]
     }
 
+    pub fn belongs_to(self, target: Target) -> bool {
+        (self == Self::Armv8) == target.is_arm()
+    }
+
     /// Its name in rustc's `-C target-cpu`.
     pub fn target_cpu(self) -> String {
-        if self == Self::V1 { "x86-64".into() } else { self.to_string() }
+        match self {
+            Self::V1 => "x86-64".into(),
+            Self::Armv8 => "generic".into(),
+            _ => self.to_string(),
+        }
     }
 }
 
 impl Display for CpuLevel {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "x86-64-v{}", *self as u8)
+        self.serialize(formatter)
     }
 }
 

@@ -1,15 +1,13 @@
 //! CUDA toolkits: pinned ones, which are fetched into the cache, and installed ones.
 
-use std::collections::BTreeMap;
-use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 use cargo_metadata::semver::Version;
 
-use crate::cache::{key, renew};
-use crate::cargo;
+use crate::cache::key;
+use crate::download::Download;
 use crate::matrix::{Matrix, Pin};
 use crate::target::Architecture;
 use crate::workshop::{Workshop, command, run};
@@ -33,8 +31,8 @@ pub struct Toolkit {
     pub root: PathBuf,
     /// Stands for the compiler in cache keys.
     pub identity: String,
-    /// The channel and packages of a pinned toolkit.
-    download: Option<(String, BTreeMap<String, String>)>,
+    /// Of a pinned toolkit.
+    download: Option<Download>,
 }
 
 impl Toolkit {
@@ -51,13 +49,13 @@ impl Toolkit {
     }
 
     pub fn pinned(workshop: &Workshop, channel: &str, version: &Version, pin: &Pin) -> Self {
-        let identity = key(&pin.packages);
+        let download = Download::new(workshop, &version.to_string(), channel, pin.packages.clone());
         Self {
             version: version.clone(),
             architectures: pin.targets.clone(),
-            root: workshop.cache.toolkits_folder().join(format!("{version}-{}", &identity[..12])),
-            identity,
-            download: Some((channel.to_owned(), pin.packages.clone())),
+            root: download.folder.clone(),
+            identity: key(&pin.packages),
+            download: Some(download),
         }
     }
 
@@ -74,31 +72,14 @@ impl Toolkit {
 
     /// Fetches the toolkit if the cache lacks it, and checks that it accepts the host's compiler.
     pub fn provide(&self, workshop: &Workshop) -> Result<()> {
-        if let Some((channel, packages)) = &self.download
-            && renew(&self.root).is_err()
-        {
-            self.fetch(workshop, channel, packages).with_context(|| format!("cannot fetch nvcc {}", self.version))?;
+        if let Some(download) = &self.download {
+            download.provide(workshop).with_context(|| format!("nvcc {} is needed", self.version))?;
         }
         workshop.cache.step(&key(("host compiler", &self.identity, &workshop.cpp.version)), || {
             let check = run(self.nvcc(workshop).args(["-E", "-x", "cu", "/dev/null", "-o", "/dev/null"]));
             let (version, host) = (&self.version, &workshop.cpp.version);
             check.map(drop).with_context(|| format!("nvcc {version} does not work with {host}: name another in CXX"))
         })
-    }
-
-    fn fetch(&self, workshop: &Workshop, channel: &str, packages: &BTreeMap<String, String>) -> Result<()> {
-        let turn = File::open(workshop.cache.toolkits_folder())?;
-        turn.lock()?;
-        if self.root.exists() {
-            return Ok(());
-        }
-        let fetcher = workshop.jobs.one(|| cargo::fetcher(workshop))?.path;
-        eprintln!("fetching nvcc {} from {channel}", self.version);
-        let scratch = workshop.cache.scratch()?;
-        let folder = scratch.path().join("toolkit");
-        let pins = packages.iter().map(|(file, sha256)| format!("{file}={sha256}"));
-        run(&mut command!(&workshop.root, "{fetcher} {channel} {folder} {pins...}"))?;
-        Ok(fs::rename(folder, &self.root)?)
     }
 
     pub fn nvcc(&self, workshop: &Workshop) -> Command {
@@ -135,7 +116,7 @@ mod tests {
         let installed = Toolkit::named(&workshop, &matrix, pinned.root.to_str().unwrap()).unwrap();
         assert_eq!((&installed.version, &installed.architectures), (&pinned.version, &pinned.architectures));
 
-        workshop.cpp = crate::workshop::HostCompiler { path: "/bin/false".into(), version: "false 1.0".into() };
+        workshop.cpp = crate::workshop::Compiler { path: "/bin/false".into(), version: "false 1.0".into() };
         assert!(installed.provide(&workshop).unwrap_err().to_string().contains("does not work with false 1.0"));
     }
 

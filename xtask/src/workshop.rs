@@ -20,10 +20,9 @@ pub struct Workshop {
     pub version: String,
     pub cache: Cache,
     pub jobs: Jobs,
-    /// Links variants.
-    pub c: HostCompiler,
+    pub c: Compiler,
     /// Preprocesses for nvcc.
-    pub cpp: HostCompiler,
+    pub cpp: Compiler,
     pub artifacts: Artifacts,
 }
 
@@ -31,14 +30,15 @@ impl Workshop {
     pub fn open() -> Result<Self> {
         let workspace = MetadataCommand::new().no_deps().exec().context("run this inside Kiln's checkout")?;
         let builder = workspace.packages.iter().find(|package| package.name == env!("CARGO_PKG_NAME"));
+        let host = Target::host()?;
         Ok(Self {
             version: builder.context("run this inside Kiln's checkout")?.version.to_string(),
             root: workspace.workspace_root.into(),
             output: workspace.target_directory.into(),
             cache: Cache::of_user()?,
             jobs: Jobs::fitting_this_process()?,
-            c: HostCompiler::find(false).context("no C compiler works: install gcc, or name one in CC")?,
-            cpp: HostCompiler::find(true).context("no C++ compiler works: install g++, or name one in CXX")?,
+            c: Compiler::find(host, false).context("no C compiler works: install gcc, or name one in CC")?,
+            cpp: Compiler::find(host, true).context("no C++ compiler works: install g++, or name one in CXX")?,
             artifacts: Artifacts::default(),
         })
     }
@@ -55,20 +55,19 @@ impl Workshop {
     }
 }
 
-pub struct HostCompiler {
+pub struct Compiler {
     pub path: PathBuf,
     /// The first line of its `--version`.
     pub version: String,
 }
 
-impl HostCompiler {
-    fn find(cpp: bool) -> Result<Self> {
-        let triple = Target::host()?.triple();
+impl Compiler {
+    pub fn find(target: Target, cpp: bool) -> Result<Self> {
         let mut build = cc::Build::new();
         build
             .cpp(cpp)
-            .host(triple)
-            .target(triple)
+            .host(Target::host()?.triple())
+            .target(target.triple())
             .opt_level(2)
             .debug(false)
             .cargo_metadata(false)

@@ -10,7 +10,7 @@ use std::{fmt, fs};
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-pub use stage::{first_version, stage};
+pub use stage::{first_version, stage, stage_as};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{self, Path};
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::{Machine, Version};
 
@@ -30,18 +30,24 @@ pub fn first_version(function: &str) -> Version {
 }
 
 /// Installs the machine's driver, if it has one, as `folder/libcuda.so.1`, and gives the variables to set.
-///
-/// The file is a copy of the `simulator` library in which functions newer than that driver cannot be found.
 pub fn stage(profile: &Path, simulator: &Path, folder: &Path) -> Result<Vec<(OsString, OsString)>> {
-    let (machine, folder) = (Machine::read(profile)?, path::absolute(folder)?);
-    let installed = folder.join("libcuda.so.1");
+    stage_as(profile, simulator, &folder.join("libcuda.so.1"))
+}
+
+/// The same under any name. The file is a copy of the `simulator` library in which functions newer than that driver
+/// cannot be found.
+pub fn stage_as(profile: &Path, simulator: &Path, installed: &Path) -> Result<Vec<(OsString, OsString)>> {
+    let (machine, installed) = (Machine::read(profile)?, path::absolute(installed)?);
+    let folder = installed.parent().context("a driver is a file")?.to_owned();
     if let Some(driver) = machine.driver {
         let mut library = fs::read(simulator).with_context(|| format!("cannot read {}", simulator.display()))?;
         for (name, _) in NEWER_FUNCTIONS.iter().filter(|(_, version)| *version > driver.cuda) {
             let entry = format!("\0{name}\0");
-            let found = library.windows(entry.len()).position(|window| window == entry.as_bytes());
-            // The first string table is the dynamic one.
-            library[found.with_context(|| format!("the simulator does not export {name}"))? + 1] = b'_';
+            let places = library.windows(entry.len()).enumerate().filter(|(_, window)| *window == entry.as_bytes());
+            let ends: Vec<_> = places.map(|(start, _)| start + name.len()).collect();
+            ensure!(!ends.is_empty(), "the simulator does not export {name}");
+            // Only the last letter changes, since Windows needs the names to stay in order.
+            ends.into_iter().for_each(|end| library[end] -= 1);
         }
         // Another process may have the file mapped, and the loader takes a new file for a new driver.
         if !fs::read(&installed).is_ok_and(|present| present == library) {

@@ -94,6 +94,12 @@ pub fn hang() -> ! {
     }
 }
 
+#[cfg(windows)]
+pub fn crash() -> ! {
+    std::process::abort()
+}
+
+#[cfg(unix)]
 pub fn crash() -> ! {
     // SAFETY: ending the process is the point. The default action replaces the handler of Rust's runtime.
     unsafe {

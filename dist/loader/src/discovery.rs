@@ -43,7 +43,7 @@ impl Search {
         let wait = probe.wait("the NVIDIA driver to start".into(), &NEVER);
         for library in &self.libraries {
             // A bare name is not a file: it stands for the system's search.
-            let mut file = library.is_absolute().then(|| library.canonicalize().ok()).flatten();
+            let mut file = library.is_absolute().then(|| dunce::canonicalize(library).ok()).flatten();
             if tried.contains(&file) {
                 continue;
             }

@@ -54,8 +54,8 @@ impl Install {
 
     /// The install of a `kiln` program, or of a link to one.
     pub fn of_program(program: &Path) -> Result<Self> {
-        let program = program.canonicalize().with_context(|| format!("cannot find {}", program.display()))?;
-        Self::open(&program.ancestors().nth(2).unwrap_or(&program).join("lib/kiln"))
+        let program = dunce::canonicalize(program).with_context(|| format!("cannot find {}", program.display()))?;
+        Self::open(&program.ancestors().nth(2).unwrap_or(&program).join("lib").join("kiln"))
     }
 
     /// The install whose `manifest.json` is in `folder`.
@@ -72,7 +72,7 @@ impl Install {
         let entry = |Listed { id, library, sha256, bytes }| {
             let inside = library.components().all(|part| matches!(part, Component::Normal(_)));
             ensure!(inside, "the library of {id} lies outside the install");
-            Ok(Entry { target: id.parse()?, id, library: folder.join(library), sha256, bytes })
+            Ok(Entry { target: id.parse()?, id, library: folder.join(PathBuf::from_iter(&library)), sha256, bytes })
         };
         let variants = variants.into_iter().map(entry).collect::<Result<_>>()?;
         Ok(Self { folder, version, target, variants })

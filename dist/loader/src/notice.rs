@@ -63,7 +63,8 @@ impl Problem {
 
     /// Machines without a card see this at every start, so it is short.
     pub(crate) fn no_driver(library: &Path) -> Self {
-        let fix = "if there is a card, install its driver (Docker: --gpus all)";
+        let docker = if cfg!(windows) { "" } else { " (Docker: --gpus all)" };
+        let fix = format!("if there is a card, install its driver{docker}");
         Self::new(format!("no NVIDIA driver ({}) was found", library.display()), fix)
     }
 
@@ -116,6 +117,7 @@ impl Problem {
 
 const REPORT_IT: &str =
     "undo any overclocking and update the driver; if it stays, report it with `kiln doctor`'s output";
+const SYSTEM_LOG: &str = if cfg!(windows) { "the Event Viewer" } else { "`dmesg`" };
 const RELOAD_UVM: &str = "reload the unified-memory module (`sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm`)";
 
 fn fix(failure: &Failure, settings: &Settings) -> String {
@@ -130,9 +132,10 @@ fn fix(failure: &Failure, settings: &Settings) -> String {
         Failure::Unsupported(_) => "upgrade Kiln, or use another model".into(),
         Failure::Library(_) => "reinstall Kiln".into(),
         Failure::Vanished => "check the card with `nvidia-smi`, and reboot".into(),
-        Failure::Died(_) => "look in `dmesg` for a lack of memory or a driver fault; if there is none, report it \
-                             with the output of `kiln doctor`"
-            .into(),
+        Failure::Died(_) => format!(
+            "look in {SYSTEM_LOG} for a lack of memory or a driver fault; if there is none, report it with the output \
+             of `kiln doctor`"
+        ),
         Failure::Invalid(_) | Failure::Fault(_) | Failure::NotANumber | Failure::Interrupted => REPORT_IT.into(),
     }
 }
@@ -140,10 +143,12 @@ fn fix(failure: &Failure, settings: &Settings) -> String {
 fn driver_fix(code: u32, settings: &Settings) -> String {
     match (code, &settings.visible_devices) {
         (2, _) => "close programs that hold the card's memory; `nvidia-smi` lists them".into(),
+        (3 | 34 | 803 | 804 | 999, _) if cfg!(windows) => "restart Windows, then reinstall the NVIDIA driver".into(),
         (3, _) => format!("run `sudo nvidia-modprobe -u`, {RELOAD_UVM}, or reboot"),
         (34, _) => "take the toolkit's `stubs` folder off LD_LIBRARY_PATH, and install the real driver".into(),
         (46, _) => "end the program that holds the card, or set its compute mode with `nvidia-smi -c DEFAULT`".into(),
         (100, Some(value)) => format!("check CUDA_VISIBLE_DEVICES={value:?} against the cards in `nvidia-smi -L`"),
+        (100, None) if cfg!(windows) => "check that the card is enabled in the Device Manager".into(),
         (100, None) => "check that `nvidia-smi` lists the card; in a container, pass `--gpus all`; under WSL, remove \
                         the Linux driver packages, since Windows supplies the driver"
             .into(),

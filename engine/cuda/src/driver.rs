@@ -2,10 +2,11 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
-use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as FunctionAttribute};
 use kiln_abi::{Error, ErrorKind, Gpu, Result};
+
+use crate::driver_file;
 
 /// An address on the card. Zero stands for none.
 pub type Address = u64;
@@ -40,19 +41,6 @@ fn optional_symbol<F: Copy>(name: &str) -> Option<F> {
     unsafe { sys::culib().get::<F>(name.as_bytes()) }.ok().map(|symbol| *symbol)
 }
 
-static DRIVER_PATH: OnceLock<CString> = OnceLock::new();
-
-/// cudarc searches for the driver by bare names, where a toolkit's stub can win. The builder links this library with
-/// `--wrap=dlopen`, which sends that search here, to the file that the loader chose.
-#[cfg(not(test))]
-#[unsafe(no_mangle)]
-unsafe extern "C" fn __wrap_dlopen(name: *const c_char, flags: c_int) -> *mut c_void {
-    unsafe extern "C" {
-        fn __real_dlopen(name: *const c_char, flags: c_int) -> *mut c_void;
-    }
-    unsafe { __real_dlopen(DRIVER_PATH.get().map_or(name, |path| path.as_ptr()), flags) }
-}
-
 /// A card and its primary context, which stays for the life of the process: starting it again would be slow.
 pub struct Device {
     context: sys::CUcontext,
@@ -67,11 +55,9 @@ unsafe impl Sync for Device {}
 
 impl Device {
     pub fn open(gpu: Gpu) -> Result<Self> {
-        let unusable = || Error::new(ErrorKind::Fault, format_args!("cannot load {}", gpu.driver.display()));
-        let path = CString::new(gpu.driver.as_os_str().as_encoded_bytes()).map_err(|_| unusable())?;
         // SAFETY: loading the driver is what the caller asked for.
-        if *DRIVER_PATH.get_or_init(|| path.clone()) != path || !unsafe { sys::is_culib_present() } {
-            return Err(unusable());
+        if !driver_file::choose(gpu.driver) || !unsafe { sys::is_culib_present() } {
+            return Err(Error::new(ErrorKind::Fault, format_args!("cannot load {}", gpu.driver.display())));
         }
         let (mut handle, mut context, mut multiprocessors, mut version) = (0, null_mut(), 0, 0);
         call!(cuInit(0))?;

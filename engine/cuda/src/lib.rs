@@ -4,6 +4,7 @@
 
 mod arena;
 mod driver;
+mod driver_file;
 mod exchange;
 mod kernels;
 mod layout;

@@ -5,13 +5,14 @@ use std::fmt::Display;
 use kiln_cubin::Limits;
 
 use super::{CaseSummary, Report, Variant};
+use crate::cache::Blob;
 use crate::plan::{list, summary};
 
 const LEGEND: &str = "<h2>Evidence</h2><dl>\
     <dt>native<dd>The shipped library ran on a device that the loader could give it to.\
     <dt>proxy<dd>The variant's own PTX ran on a real card of another architecture. Its ptxas step is unproven.\
-    <dt>simulated<dd>The shipped library ran over a stand-in driver that executes each cubin's PTX, or under QEMU. \
-    Its ptxas step and its timing are unproven.</dl>";
+    <dt>simulated<dd>The shipped library ran over a stand-in driver that executes each cubin's PTX, or under Wine or QEMU. \
+    Its ptxas step, its timing, and the real system are unproven.</dl>";
 
 /// A way to group cases into columns.
 type Axis = for<'a> fn(&CaseSummary<'a>) -> &'a str;
@@ -20,12 +21,13 @@ impl Report<'_> {
     pub fn html(&self) -> String {
         let title = text(format!("Kiln {} for {}", self.version, self.target));
         let passed = self.variants.iter().filter(|variant| variant.smoke.passed).count();
-        let outcome = match self.archive {
-            Some(archive) => {
-                format!("The archive has {}, and the SHA-256 <code>{}</code>.", size(archive.bytes), archive.sha256)
-            }
-            None => "<strong class=failed>Nothing was packaged.</strong>".into(),
+        let archive = |(target, Blob { sha256, bytes })| {
+            format!("<br>The archive for {target} has {}, and the SHA-256 <code>{sha256}</code>.", size(bytes))
         };
+        let mut outcome: String = self.archives.clone().into_iter().map(archive).collect();
+        if outcome.is_empty() {
+            outcome += "<strong class=failed>Nothing was packaged.</strong>";
+        }
         format!(
             "<!doctype html><html lang=en><meta charset=utf-8>\
              <meta name=viewport content=\"width=device-width, initial-scale=1\"><title>{title}</title>\n\
@@ -55,7 +57,7 @@ impl Report<'_> {
         let row = |variant: &Variant| {
             let cells = columns.iter().map(|(name, axis)| cell(variant.cases().filter(|case| axis(case) == *name)));
             let evidence = variant.smoke.evidence.map_or("not run".into(), |kind| kind.to_string());
-            let (id, outcome) = (text(variant.id), variant.smoke.outcome());
+            let (id, outcome) = (text(&variant.name), variant.smoke.outcome());
             format!("<tr><th>{id}<td class=\"{outcome}\">{evidence}{}\n", cells.collect::<String>())
         };
         format!(
@@ -79,7 +81,7 @@ impl Report<'_> {
                 "<tr><th title={}>{}<td>{}<td>{}<td>{}<td class=number>{}<td class=number>{} of {}{}{}\
                  <td class=number title=\"{}\">{}<td class=number>{}<td class=number>{:.0} s<td class=number>{:.1} s\n",
                 text(variant.sha256),
-                text(variant.id),
+                text(&variant.name),
                 text(variant.compiler),
                 text(summary(&variant.cicc)),
                 runs.collect::<Vec<_>>().join("<br>"),
@@ -113,7 +115,7 @@ impl<'a> Variant<'a> {
 
 /// What a reader must know of a variant: its failure, its demotions, and what did not run.
 fn findings(variant: &Variant) -> String {
-    let id = text(variant.id);
+    let id = text(&variant.name);
     let failure =
         variant.smoke.failure.iter().map(|failure| format!("<h2>{id} failed</h2><pre>{}</pre>", text(failure)));
     let demotions = variant.demotions.iter().map(|demotion| {

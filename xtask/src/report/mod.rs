@@ -2,29 +2,39 @@
 
 mod html;
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
 use crate::audit::{self, Usage};
-use crate::build::Builder;
 use crate::cache::Blob;
 use crate::cicc::Levels;
-use crate::plan::summary;
+use crate::plan::{list, summary};
 use crate::smoke::Smoked;
 use crate::smoke::evidence::{Case, Demotion, Kind, Run, Verdict};
+use crate::target::Target;
+use crate::workshop::Workshop;
+
+pub type Archives = BTreeMap<Target, Blob>;
 
 #[derive(Serialize)]
 pub struct Report<'a> {
     version: &'a str,
+    /// Several are listed with commas.
     target: String,
-    /// Absent where the build failed.
+    /// The first of `archives`.
     archive: Option<&'a Blob>,
+    /// Empty where the build failed.
+    archives: &'a Archives,
     variants: Vec<Variant<'a>>,
 }
 
 #[derive(Serialize)]
 struct Variant<'a> {
     id: &'a str,
-    target: String,
+    #[serde(skip)]
+    name: String,
+    target: Target,
     compiler: &'a str,
     cicc: Levels,
     sha256: &'a str,
@@ -71,27 +81,28 @@ struct CaseSummary<'a> {
 }
 
 impl<'a> Report<'a> {
-    pub fn new(builder: Builder<'a>, smoked: &'a [Smoked], archive: Option<&'a Blob>) -> Self {
-        let target = builder.plan.target.to_string();
+    pub fn new(workshop: &'a Workshop, smoked: impl IntoIterator<Item = &'a Smoked>, archives: &'a Archives) -> Self {
         let variant = |smoked: &'a Smoked| {
             let (Smoked { built, evidence }, cuda) = (smoked, smoked.built.variant.cuda());
             Variant {
                 id: &evidence.id,
-                target: target.clone(),
+                name: evidence.name(),
+                target: evidence.target,
                 compiler: &built.compiler,
                 cicc: cuda.map(|cuda| cuda.cicc.clone()).unwrap_or_default(),
                 sha256: &built.library.sha256,
                 bytes: built.library.bytes,
                 build_seconds: built.seconds,
-                packaged: archive.is_some() && smoked.verdict() == Verdict::Passed,
+                packaged: archives.contains_key(&evidence.target) && smoked.verdict() == Verdict::Passed,
                 smoke: Smoke::of(smoked),
                 demotions: &evidence.demotions,
                 shared_bytes_limit: cuda.and_then(|cuda| Some(audit::limits(cuda.architecture).ok()?.shared_bytes)),
                 resources: built.modules.iter().flat_map(|module| &module.kernels).collect(),
             }
         };
-        let variants = smoked.iter().map(variant).collect();
-        Self { version: &builder.workshop.version, target, archive, variants }
+        let variants: Vec<_> = smoked.into_iter().map(variant).collect();
+        let target = list(variants.chunk_by(Variant::shares_target).map(|variants| variants[0].target));
+        Self { version: &workshop.version, target, archive: archives.values().next(), archives, variants }
     }
 
     pub fn table(&self) -> String {
@@ -100,7 +111,7 @@ impl<'a> Report<'a> {
                 format!("{id:<17}{size:>6}  {outcome:<9}{evidence:<10}{cases:>5}{kernels:>9}{spills:>8}  {cicc}");
             format!("{}\n", line.trim_end())
         };
-        let rows = self.variants.iter().map(|variant| {
+        let line = |variant: &Variant| {
             let smoke = &variant.smoke;
             row([
                 variant.id,
@@ -112,12 +123,20 @@ impl<'a> Report<'a> {
                 &variant.spilling().count().to_string(),
                 &summary(&variant.cicc),
             ])
-        });
-        row(["variant", "MB", "smoke", "evidence", "cases", "kernels", "spills", "cicc"]) + &rows.collect::<String>()
+        };
+        let table = |variants: &[Variant]| {
+            row([&variants[0].target.to_string(), "MB", "smoke", "evidence", "cases", "kernels", "spills", "cicc"])
+                + &variants.iter().map(line).collect::<String>()
+        };
+        self.variants.chunk_by(Variant::shares_target).map(table).collect::<Vec<_>>().join("\n")
     }
 }
 
 impl Variant<'_> {
+    fn shares_target(&self, other: &Self) -> bool {
+        self.target == other.target
+    }
+
     fn spilling(&self) -> impl Iterator<Item = &&Usage> {
         self.resources.iter().filter(|kernel| kernel.spill_bytes > 0)
     }

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, OsString, c_char, c_int};
 use std::fs::{self, File};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -12,10 +13,10 @@ use tempfile::TempDir;
 
 use super::evidence::{Answer, Kind, Run};
 use crate::cache::{key, read};
-use crate::cargo;
 use crate::plan::Cuda;
-use crate::target::{Architecture, CpuLevel};
-use crate::workshop::Workshop;
+use crate::platform::Toolchain;
+use crate::platform::emulator::{Emulator, Environment, StandIn};
+use crate::target::{Architecture, CpuLevel, Target};
 
 const DRIVER: &str = "libcuda.so.1";
 const QEMU: [&str; 2] = ["qemu-x86_64-static", "qemu-x86_64"];
@@ -30,7 +31,8 @@ pub struct Device {
     /// What goes before the suite on its command line, and after it.
     emulator: Vec<String>,
     arguments: Vec<OsString>,
-    environment: Vec<(&'static str, OsString)>,
+    environment: Environment,
+    target: Target,
     /// The profile of a pretend machine, and the simulator that plays it.
     pretence: Option<(PathBuf, PathBuf)>,
 }
@@ -53,12 +55,21 @@ impl Device {
             emulator: Vec::new(),
             arguments: Vec::new(),
             environment: Vec::new(),
+            target: Target::default(),
             pretence: None,
         }
     }
 
     /// This machine's processor if it has `level`, or else an emulated one.
     pub fn cpus(level: CpuLevel) -> Vec<Self> {
+        if level == CpuLevel::Armv8 {
+            // The engine asks at run time for extensions, of which the one has none and the other all.
+            let model = |name: &str, setting: &str| Self {
+                environment: vec![("QEMU_CPU", setting.into())],
+                ..Self::new(Kind::Simulated, name.into(), setting.into())
+            };
+            return vec![model("Cortex-A53", "cortex-a53"), model("every Arm extension", "max,pauth=off,sve=off")];
+        }
         if level > CpuLevel::of_host() {
             return Vec::from_iter(Self::emulated(level));
         }
@@ -80,7 +91,7 @@ impl Device {
             CpuLevel::V1 => "qemu64",
             CpuLevel::V2 => "Nehalem",
             CpuLevel::V3 => "Haswell",
-            CpuLevel::V4 => return None,
+            CpuLevel::V4 | CpuLevel::Armv8 => return None,
         };
         let (qemu, version) =
             QEMU.iter().find_map(|qemu| Some((qemu, Command::new(qemu).arg("--version").output().ok()?)))?;
@@ -89,22 +100,34 @@ impl Device {
     }
 
     /// A card of the variant's own architecture, with a driver for CUDA `driver`.
-    pub fn simulated(workshop: &Workshop, cuda: &Cuda, driver: &str, threads: usize) -> Result<Self> {
-        let (simulator, compute) = (cargo::simulator(workshop)?, cuda.architecture.compute());
+    pub fn simulated(toolchain: &Toolchain, cuda: &Cuda, driver: &str, threads: usize) -> Result<Self> {
+        let (mut stand_in, compute) = (StandIn::build(toolchain)?, cuda.architecture.compute());
         let profile = format!(
             "[driver]\ncuda = \"{driver}\"\n\n\
              [[gpu]]\nname = \"Simulated GPU\"\ncompute = \"{compute}\"\nmemory_mib = 81920\n"
         );
-        let cache = &workshop.cache;
+        let cache = &toolchain.workshop.cache;
         let profile = cache.step(&key(&profile), || cache.store(profile.as_bytes()))?;
+        stand_in.environment.push(("KILN_SIM_PTX", cache.ptx_folder().into()));
+        stand_in.environment.push(("KILN_SIM_THREADS", threads.to_string().into()));
         Ok(Self {
-            pretence: Some((cache.path(&profile), simulator.path)),
-            environment: vec![
-                ("KILN_SIM_PTX", cache.ptx_folder().into()),
-                ("KILN_SIM_THREADS", threads.to_string().into()),
-            ],
-            ..Self::new(Kind::Simulated, format!("compute {compute}, CUDA {driver}"), simulator.sha256)
+            pretence: Some((cache.path(&profile), stand_in.library)),
+            environment: stand_in.environment,
+            ..Self::new(Kind::Simulated, format!("compute {compute}, CUDA {driver}"), stand_in.identity)
         })
+    }
+
+    /// The same device as another target's files see it. Whatever it was, the evidence is then simulated.
+    pub fn under(self, emulator: Option<&Emulator>) -> Self {
+        let Some(Emulator { target, name, program, environment }) = emulator else { return self };
+        Self {
+            evidence: Kind::Simulated,
+            name: format!("{}, under {name}", self.name),
+            emulator: vec![program.to_string()],
+            environment: [environment.clone(), self.environment].concat(),
+            target: *target,
+            ..self
+        }
     }
 
     /// The same simulated card, executing the PTX in `folder`.
@@ -116,13 +139,17 @@ impl Device {
     /// Runs the suite, or one `case` of it, in a process of its own.
     pub fn run(&self, suite: &Path, library: &Path, case: Option<&str>, scratch: TempDir) -> Result<Run> {
         let [answer, complaints] = ["answer", "complaints"].map(|name| scratch.path().join(name));
-        let mut words = self.emulator.iter().map(Path::new).chain([suite, library]);
+        // Windows loads no library whose name lacks an extension.
+        let named = scratch.path().join(self.target.library());
+        symlink(library, &named)?;
+        let mut words = self.emulator.iter().map(Path::new).chain([suite, &named]);
         let mut command = Command::new(words.next().expect("the suite is among them"));
         command.args(words).args(&self.arguments).args(case.iter().flat_map(|case| ["--case", case]));
         command.envs(self.environment.clone()).stdin(Stdio::null());
         if let Some((profile, simulator)) = &self.pretence {
-            command.envs(kiln_machines::stage(profile, simulator, scratch.path())?).env_remove("CUDA_VISIBLE_DEVICES");
-            command.arg("--driver").arg(scratch.path().join(DRIVER));
+            let driver = scratch.path().join(self.target.driver());
+            command.envs(kiln_machines::stage_as(profile, simulator, &driver)?).env_remove("CUDA_VISIBLE_DEVICES");
+            command.arg("--driver").arg(driver);
         }
         let child = command.stdout(File::create(&answer)?).stderr(File::create(&complaints)?).spawn();
         let (mut child, clock) = (child.context("cannot start the smoke suite")?, Instant::now());

@@ -12,12 +12,13 @@ use crate::build::Built;
 use crate::cache::{self, Product};
 use crate::cicc::Level;
 use crate::plan::list;
+use crate::target::Target;
 
 /// From the weakest to the strongest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
-    /// The shipped library, over the stand-in driver or under QEMU.
+    /// The shipped library, over the stand-in driver, or under Wine or QEMU.
     Simulated,
     /// The variant's PTX, assembled for another card.
     Proxy,
@@ -35,6 +36,8 @@ impl Display for Kind {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Evidence {
     pub id: String,
+    #[serde(default)]
+    pub target: Target,
     /// Of the shipped library, which binds the runs to it.
     pub sha256: String,
     pub runs: Vec<Run>,
@@ -128,8 +131,13 @@ impl Case {
 }
 
 impl Evidence {
-    pub fn new(id: String, sha256: String, runs: Vec<Run>) -> Self {
-        Self { id, sha256, runs, demotions: Vec::new(), diagnosis: None }
+    pub fn new(id: String, target: Target, sha256: String, runs: Vec<Run>) -> Self {
+        Self { id, target, sha256, runs, demotions: Vec::new(), diagnosis: None }
+    }
+
+    /// The variant, and its target unless that is this machine's.
+    pub fn name(&self) -> String {
+        if self.target.is_host() { self.id.clone() } else { format!("{} for {}", self.id, self.target) }
     }
 
     pub fn failure(&self) -> Option<String> {

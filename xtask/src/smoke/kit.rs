@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 use super::device::{Card, Device};
 use super::evidence::{Evidence, Kind, read_json};
 use crate::archive::Archive;
-use crate::build::{Builder, LIBRARY};
+use crate::build::Builder;
 use crate::cache::{self, read, sha256};
 use crate::cargo;
 use crate::plan::Variant;
-use crate::target::{Architecture, CpuLevel};
+use crate::target::{Architecture, CpuLevel, Target};
 
 const INDEX: &str = "kit.json";
 const SUITE: &str = "kiln-smoke";
@@ -51,22 +51,27 @@ pub fn make(builder: Builder, card: Architecture, out: &Path) -> Result<PathBuf>
             Variant::Cuda(cuda) => Needs::Gpu { card, cuda: cuda.toolkit.version.major },
         };
         let (id, shipped) = (built.variant.id(), built.library.sha256.clone());
-        archive.library(&format!("{id}/{LIBRARY}"), &library);
+        archive.library(&format!("{id}/{}", builder.plan.target.library()), &library);
         entries.push(Entry { id, shipped, carried: library.sha256, evidence, needs });
     }
     archive.text(INDEX, serde_json::to_vec_pretty(&entries)?);
     archive.program("run", LAUNCHER.into());
     archive.program("sanitize", read(&workshop.root.join("ci/sanitize"))?);
-    archive.program(SUITE, read(&cargo::smoke_suite(workshop)?.path)?);
+    archive.program(SUITE, read(&cargo::smoke_suite(builder.toolchain)?.path)?);
     archive.program("xtask", read(&std::env::current_exe()?)?);
     Ok(archive.write(out)?.0)
 }
 
 /// Runs an unpacked kit, and writes what it showed to `out`, failures included.
 pub fn run(kit: &Path, out: &Path) -> Result<()> {
-    let (kit, cards) = (std::path::absolute(kit)?, Card::all());
+    let (kit, cards, target) = (std::path::absolute(kit)?, Card::all(), Target::host()?);
     let mut all = Vec::new();
-    for Entry { id, shipped, carried, evidence, needs } in read_json::<Vec<Entry>>(&kit.join(INDEX))? {
+    let entries: Vec<Entry> = read_json(&kit.join(INDEX))?;
+    if entries.is_empty() {
+        eprintln!("warning: this kit is empty, since none of its variants has a proxy for such a card");
+        return Ok(());
+    }
+    for Entry { id, shipped, carried, evidence, needs } in entries {
         let devices = match needs {
             Needs::Cpu(level) => Device::cpus(level),
             Needs::Gpu { card, cuda } => {
@@ -79,13 +84,13 @@ pub fn run(kit: &Path, out: &Path) -> Result<()> {
             eprintln!("warning: {id} is left out, since this machine cannot run it");
             continue;
         }
-        let library = kit.join(&id).join(LIBRARY);
+        let library = kit.join(&id).join(target.library());
         ensure!(sha256(&read(&library)?) == carried, "{} is damaged: unpack the kit again", library.display());
         let run = |device: &Device| {
             device.run(&kit.join(SUITE), &library, None, tempfile::tempdir()?).inspect(|run| super::announce(&id, run))
         };
         let runs = devices.iter().map(run).collect::<Result<_>>()?;
-        all.push(Evidence::new(id, shipped, runs));
+        all.push(Evidence::new(id, target, shipped, runs));
         cache::write(&std::path::absolute(out)?, &serde_json::to_vec(&all)?)?;
     }
     let failure = |evidence: &Evidence| Some(format!("{} failed {}", evidence.id, evidence.failure()?));

@@ -14,8 +14,10 @@ use cargo_metadata::semver::Version;
 use crate::build::{Builder, Built};
 use crate::cache::{self, Blob, key};
 use crate::cargo::{self, Part};
+use crate::contents::Contents;
 use crate::plan::Variant;
-use crate::target::Architecture;
+use crate::platform::emulator::Emulator;
+use crate::target::{Architecture, CpuLevel};
 use device::{Card, Device};
 use evidence::{Evidence, Kind, Run, Verdict, read_json};
 
@@ -29,6 +31,8 @@ pub struct Smoked {
 
 struct Smoker<'a> {
     builder: Builder<'a>,
+    /// What runs the target's files, unless this machine does.
+    emulator: Option<Emulator>,
     cards: Vec<Card>,
 }
 
@@ -44,9 +48,11 @@ pub fn smoke(builder: Builder, later: &[Part]) -> Result<Vec<Smoked>> {
     let simulator = has_cuda.then_some(cargo::simulator as Part);
     let parts: Vec<_> =
         simulator.into_iter().chain([cargo::smoke_suite as Part]).chain(later.iter().copied()).collect();
+    let emulator = Emulator::provide(builder.toolchain)?;
     let built = builder.build(&builder.plan.variants, &parts)?;
 
-    let smoker = Smoker { builder, cards: if has_cuda { Card::all() } else { Vec::new() } };
+    let cards = if has_cuda && emulator.is_none() { Card::all() } else { Vec::new() };
+    let smoker = Smoker { builder, emulator, cards };
     let evidence = builder.workshop.jobs.map(&built, |built| smoker.evidence(built, None))?;
     let mut smoked: Vec<_> =
         built.into_iter().zip(evidence).map(|(built, evidence)| Smoked { built, evidence }).collect();
@@ -75,14 +81,8 @@ pub fn as_recorded(builder: Builder) -> Result<Vec<Smoked>> {
 /// Builds the plan's variants as the last smoke run left them, with its evidence where that is for the same library.
 fn rebuild(builder: Builder, later: &[Part]) -> Result<Vec<(Built, Option<Evidence>)>> {
     let record = |variant: &Variant| read_json::<Evidence>(&builder.folder(variant).join(RECORD)).ok();
-    let mut variants = builder.plan.variants.clone();
-    for variant in &mut variants {
-        if let (Some(record), Variant::Cuda(cuda)) = (record(variant), variant) {
-            for demotion in record.demotions {
-                cuda.cicc.entry(demotion.module).and_modify(|level| *level = demotion.to.min(*level));
-            }
-        }
-    }
+    let as_smoked = |variant: &Variant| record(variant).map_or(variant.clone(), |record| demoted(variant, &record));
+    let variants: Vec<_> = builder.plan.variants.iter().map(as_smoked).collect();
     let with_record = |built: Built| {
         let record = record(&built.variant).filter(|record| record.sha256 == built.library.sha256);
         (built, record)
@@ -90,13 +90,23 @@ fn rebuild(builder: Builder, later: &[Part]) -> Result<Vec<(Built, Option<Eviden
     Ok(builder.build(&variants, later)?.into_iter().map(with_record).collect())
 }
 
+/// The variant at the levels that bisection left it.
+pub fn demoted(planned: &Variant, evidence: &Evidence) -> Variant {
+    let mut variant = planned.clone();
+    if let Variant::Cuda(cuda) = &mut variant {
+        for demotion in &evidence.demotions {
+            cuda.cicc.entry(demotion.module.clone()).and_modify(|level| *level = demotion.to.min(*level));
+        }
+    }
+    variant
+}
+
 /// Adds the runs that smoke kits returned in `files`. Evidence for another build of a variant is an error.
-pub fn merge(smoked: &mut [Smoked], files: &[PathBuf]) -> Result<()> {
+pub fn merge(contents: &mut [Contents], files: &[PathBuf]) -> Result<()> {
     for file in files {
-        for Evidence { id, sha256, runs, .. } in read_json::<Vec<Evidence>>(file)? {
-            let Some(Smoked { evidence, .. }) = smoked.iter_mut().find(|known| known.evidence.id == id) else {
-                continue;
-            };
+        for Evidence { id, target, sha256, runs, .. } in read_json::<Vec<Evidence>>(file)? {
+            let mut known = contents.iter_mut().flat_map(|all| &mut all.variants).map(|variant| &mut variant.evidence);
+            let Some(evidence) = known.find(|known| known.id == id && known.target == target) else { continue };
             let (file, ours) = (file.display(), &evidence.sha256);
             ensure!(sha256 == *ours, "{file} is about another {id} ({sha256}, not {ours}): make and run a new kit");
             evidence.runs.extend(runs);
@@ -106,10 +116,10 @@ pub fn merge(smoked: &mut [Smoked], files: &[PathBuf]) -> Result<()> {
 }
 
 /// Fails if a variant did. A release must also have run every variant, at the levels that variants.toml gives.
-pub fn gate(smoked: &[Smoked], release: bool) -> Result<()> {
+pub fn gate<'a>(smoked: impl IntoIterator<Item = &'a Smoked>, release: bool) -> Result<()> {
     let mut failures = Vec::new();
     for variant in smoked {
-        let id = &variant.evidence.id;
+        let id = variant.evidence.name();
         let demotions = variant.evidence.demotions.iter().map(|demotion| {
             let evidence::Demotion { module, from, to, cause, pin } = demotion;
             format!(
@@ -140,15 +150,21 @@ pub fn gate(smoked: &[Smoked], release: bool) -> Result<()> {
 impl Smoker<'_> {
     /// Runs the suite, or one `case` of it, on each device.
     fn evidence(&self, built: &Built, case: Option<&str>) -> Result<Evidence> {
-        let runs = self.trials(built)?.into_iter().map(|(device, library)| self.run(built, &device, &library, case));
-        Ok(Evidence::new(built.variant.id(), built.library.sha256.clone(), runs.collect::<Result<_>>()?))
+        let run =
+            |(device, library): (Device, Blob)| self.run(built, &device.under(self.emulator.as_ref()), &library, case);
+        let runs = self.trials(built)?.into_iter().map(run).collect::<Result<_>>()?;
+        Ok(Evidence::new(built.variant.id(), self.builder.plan.target, built.library.sha256.clone(), runs))
     }
 
     /// Each device for a variant, with the library that it runs.
     fn trials(&self, built: &Built) -> Result<Vec<(Device, Blob)>> {
         let shipped = |device| (device, built.library.clone());
         let cuda = match &built.variant {
-            Variant::Cpu(level) => return Ok(Device::cpus(*level).into_iter().map(shipped).collect()),
+            Variant::Cpu(level) => {
+                // QEMU cannot lend Wine a level that this machine lacks.
+                let can_run = !self.builder.plan.target.is_windows() || *level <= CpuLevel::of_host();
+                return Ok(Device::cpus(*level).into_iter().filter(|_| can_run).map(shipped).collect());
+            }
             Variant::Cuda(cuda) => cuda,
         };
         let mut trials = Vec::new();
@@ -157,7 +173,12 @@ impl Smoker<'_> {
         let newer = (cuda.architecture >= Architecture(90) && *minor > 0).then_some(*minor);
         let threads = workshop.jobs.threads_each(self.builder.plan.variants.len());
         for minor in [0].into_iter().chain(newer) {
-            trials.push(shipped(Device::simulated(workshop, cuda, &format!("{major}.{minor}"), threads)?));
+            trials.push(shipped(Device::simulated(
+                self.builder.toolchain,
+                cuda,
+                &format!("{major}.{minor}"),
+                threads,
+            )?));
         }
         for card in self.cards.iter().filter(|card| card.accepts(*major)) {
             let library = library_for(self.builder, built, card.architecture)?;
@@ -168,7 +189,7 @@ impl Smoker<'_> {
 
     /// Only a pass is cached: a failure may be the machine's.
     fn run(&self, built: &Built, device: &Device, library: &Blob, case: Option<&str>) -> Result<Run> {
-        let (cache, suite) = (&self.builder.workshop.cache, cargo::smoke_suite(self.builder.workshop)?);
+        let (cache, suite) = (&self.builder.workshop.cache, cargo::smoke_suite(self.builder.toolchain)?);
         let key = key((&suite.sha256, library, device.evidence, &device.name, &device.identity, case));
         if let Some(run) = cache.recall(&key) {
             return Ok(run);

@@ -73,12 +73,12 @@ pub fn mutate(builder: Builder, options: &Options) -> Result<()> {
 fn device(builder: Builder, built: &Built) -> Result<Device> {
     let cuda = built.variant.cuda().context("only CUDA variants are mutated")?;
     let version = &cuda.toolkit.version;
-    Device::simulated(builder.workshop, cuda, &format!("{}.{}", version.major, version.minor), 1)
+    Device::simulated(builder.toolchain, cuda, &format!("{}.{}", version.major, version.minor), 1)
 }
 
 impl<'a> Subject<'a> {
     fn new(builder: Builder, built: &'a Built) -> Result<Self> {
-        let (cache, suite) = (&builder.workshop.cache, cargo::smoke_suite(builder.workshop)?);
+        let (cache, suite) = (&builder.workshop.cache, cargo::smoke_suite(builder.toolchain)?);
         let run = device(builder, built)?.run(&suite.path, &cache.path(&built.library), None, cache.scratch()?)?;
         ensure!(run.failure().is_none(), "{} fails unmutated: run `cargo xtask smoke`", built.variant.id());
         let ptx = built.modules.iter().map(|module| fs::read_to_string(cache.path(&module.compiled.ptx)));
@@ -112,7 +112,7 @@ impl Mutant<'_> {
                 symlink(cache.path(&module.compiled.ptx), name)?;
             }
         }
-        let (device, suite) = (device(builder, built)?.with_ptx(folder.path()), cargo::smoke_suite(builder.workshop)?);
+        let (device, suite) = (device(builder, built)?.with_ptx(folder.path()), cargo::smoke_suite(builder.toolchain)?);
         let (library, kernel) = (cache.path(&built.library), format!("{}/{}", self.module.name, self.mutation.kernel));
         for case in self.subject.cases.iter().filter(|case| case.launched.contains(&kernel)) {
             if let Some(failure) = device.run(&suite.path, &library, Some(&case.name), cache.scratch()?)?.failure() {

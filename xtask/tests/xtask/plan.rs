@@ -94,7 +94,8 @@ fn options_that_select_nothing_real_are_refused() {
         ("--only sm_90", "matches none of the variants: cpu/x86-64-v1"),
         ("--toolkit cuda_13=13.2.51", "the families are cuda_v12, cuda_v13"),
         ("--toolkit cuda_v12=13.2.51", "compiles cuda_v13, not cuda_v12"),
-        ("--target windows-x86_64", "windows-x86_64 cannot be built yet"),
+        ("--target linux-aarch64 --only cpu/x86*", "matches none of the variants: cpu/armv8"),
+        ("--target linux-aarch64 --target linux-x86_64 --only cpu/x86*", "leaves no variant for linux-aarch64"),
     ] {
         let said = fails(&mut project.xtask(&format!("dist {options}")));
         assert!(said.contains(cause), "{said}");

@@ -42,7 +42,7 @@ impl Driver {
         let library = unsafe { Library::new(name) }.map_err(no_driver)?;
         let mut driver = Self { library, file: name.into() };
         let address = *driver.symbol::<*const c_void>("cuInit")?;
-        driver.file = os::library_of(address).and_then(|file| file.canonicalize().ok()).unwrap_or(driver.file);
+        driver.file = os::library_of(address).and_then(|file| dunce::canonicalize(file).ok()).unwrap_or(driver.file);
         Ok(driver)
     }
 

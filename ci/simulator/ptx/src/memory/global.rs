@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, RwLock};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::shadow::Page;
-use super::{Array, whereabouts};
+use super::{Array, sparse, whereabouts};
 
 const FIRST_ADDRESS: u64 = 0x2000_0000_0000;
 /// Allocations lie this far apart, so that a stray 32-bit index reaches no other.
@@ -50,7 +50,7 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         if self.owned {
             // SAFETY: `allocate` mapped this range, and nothing refers to it any more.
-            unsafe { libc::munmap(self.host.cast(), self.bytes().max(1) as usize) };
+            unsafe { sparse::unmap(self.host, self.bytes().max(1) as usize) };
         }
     }
 }
@@ -95,11 +95,7 @@ impl Allocation {
 impl Memory {
     /// Allocates uninitialised bytes.
     pub fn allocate(&mut self, bytes: u64, name: &str) -> Result<u64> {
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-        let (length, protection) = (bytes.max(1) as usize, libc::PROT_READ | libc::PROT_WRITE);
-        // SAFETY: a new anonymous mapping disturbs nothing.
-        let host = unsafe { libc::mmap(std::ptr::null_mut(), length, protection, flags, -1, 0) };
-        ensure!(host != libc::MAP_FAILED, "cannot map {bytes} bytes: {}", std::io::Error::last_os_error());
+        let host = sparse::map(bytes.max(1) as usize).with_context(|| format!("cannot map {bytes} bytes"))?;
         // The first hole from where the last allocation went, so that a freed address stays invalid for long.
         let span = bytes.next_multiple_of(SPACING) + SPACING;
         let start = loop {
@@ -109,7 +105,7 @@ impl Memory {
                 break start;
             }
         };
-        self.insert(Array { name: name.to_owned(), start, end: start + bytes }, host.cast(), true);
+        self.insert(Array { name: name.to_owned(), start, end: start + bytes }, host, true);
         Ok(start)
     }
 
@@ -212,17 +208,16 @@ impl Memory {
         #[repr(align(65536))]
         struct Pages(#[allow(dead_code)] [u8; 65536]);
 
-        let sparse = value == 0 && self.locate(address, bytes)?.0.owned;
+        let is_sparse = value == 0 && self.locate(address, bytes)?.0.owned;
         let target = self.overwrite(address, bytes)?;
-        if !sparse {
+        if !is_sparse {
             target.fill(value);
             return Ok(());
         }
-        // SAFETY: any bytes are valid `Pages`, and discarded pages of a private anonymous mapping read as zeros.
+        // SAFETY: any bytes are valid `Pages`, and these are whole pages of a sparse mapping.
         let (head, pages, tail) = unsafe { target.align_to_mut::<Pages>() };
         if !pages.is_empty() {
-            let status = unsafe { libc::madvise(pages.as_mut_ptr().cast(), size_of_val(pages), libc::MADV_DONTNEED) };
-            ensure!(status == 0, "cannot clear {bytes} bytes: {}", std::io::Error::last_os_error());
+            unsafe { sparse::clear(pages.as_mut_ptr().cast(), size_of_val(pages)) }.context("cannot clear memory")?;
         }
         head.fill(0);
         tail.fill(0);

@@ -9,6 +9,7 @@ mod global;
 mod order;
 mod shadow;
 mod shared;
+mod sparse;
 
 pub use access::{Addresses, Request, Route};
 pub use flight::{Groups, InFlight};

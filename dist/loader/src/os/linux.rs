@@ -1,4 +1,4 @@
-//! All that the loader knows about the operating system. This is the Linux form.
+//! The loader on Linux.
 
 use std::env;
 use std::ffi::{CStr, OsStr, c_void};
@@ -12,11 +12,13 @@ use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::time::Duration;
 
+use super::Effort;
+
 /// The two-way stream between a host and its worker.
 pub type Channel = std::os::unix::net::UnixStream;
 
 /// The driver's library. Plain `libcuda.so` is for linking, and is often a toolkit's stub.
-pub const DRIVER_LIBRARY: &str = "libcuda.so.1";
+const DRIVER_LIBRARY: &str = "libcuda.so.1";
 
 /// Where drivers live that the system's own search may miss, or find only behind an impostor.
 const DRIVER_FOLDERS: [&str; 9] = [
@@ -97,13 +99,6 @@ pub fn attach_to_host() -> io::Result<Channel> {
 pub fn exit_now() -> ! {
     // SAFETY: always allowed.
     unsafe { libc::_exit(0) }
-}
-
-/// How much work a process has done so far.
-#[derive(Clone, Copy, Default)]
-pub struct Effort {
-    pub cpu: Duration,
-    pub bytes_read: u64,
 }
 
 pub fn effort(process: &Child) -> Effort {
