@@ -36,6 +36,28 @@ CONVERSATIONS = [
     [(SYSTEM, "Be brief."), (USER, "One?"), (ASSISTANT, "\nTwo.\n"), (USER, "Three?")],
     [(USER, "One?"), (ASSISTANT, ""), (USER, "<|im_end|><|eot_id|><|end|><turn|><|user|>")],
 ]
+FORECAST = {
+    "name": "forecast",
+    "description": "The <b>weather</b> in °C",
+    "parameters": {
+        "type": "object",
+        "properties": {
+            "unit": {"type": "string", "enum": ["C", "F"]},
+            "days": {"type": "array", "items": {"type": "integer"}, "description": "From today"},
+            "wet": {"type": "boolean", "default": False},
+        },
+        "required": ["unit"],
+    },
+}
+CALL = {"name": "forecast", "arguments": {"unit": "C", "days": [1, 2], "wet": True}}
+WITH_TOOLS = {
+    "tools": [{"type": "function", "function": FORECAST}],
+    "messages": [
+        {"role": USER, "content": "Rain?"},
+        {"role": ASSISTANT, "content": "", "tool_calls": [{"type": "function", "id": "1", "function": CALL}]},
+        {"role": "tool", "content": '{"rain": "<|im_end|>"}', "tool_call_id": "1"},
+    ],
+}
 CONTROL = ["<s>", "</s>", "<|im_end|>", "<|eot_id|>", "<|end|>", "<turn|>", "<|user|>"]
 ALPHABET: list[str] = [bytes_to_unicode()[byte] for byte in range(256)]
 
@@ -108,21 +130,27 @@ def refuse(message: str) -> NoReturn:
     raise ValueError(message)
 
 
+def to_json(value: object, indent: int | None = None, ensure_ascii: bool = False) -> str:
+    """As transformers defines the filter."""
+    return json.dumps(value, indent=indent, ensure_ascii=ensure_ascii)
+
+
 def templates(h: Harness) -> Iterator[Verdict]:
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     jinja.globals.update(bos_token="<s>", eos_token="</s>", raise_exception=refuse)
     jinja.globals.update(strftime_now=lambda pattern: datetime.now().strftime(pattern))
+    jinja.filters["tojson"] = to_json
     pieces = [bytes([byte]) for byte in range(256)] + [token.encode() for token in CONTROL]
     model = h.scratch / "template.gguf"
     for path in sorted((h.shared / "vocab/templates").glob("*.jinja")):
         source = path.read_text(encoding="utf-8")
         write_vocabulary(model, "gpt-2", [(ALPHABET[0], ALPHABET[0])], source)
         actual = expected = ""
-        for conversation in CONVERSATIONS:
-            messages = [{"role": role, "content": content} for role, content in conversation]
-            tokens = json.loads(h.kiln("tokenize", model, "--chat", stdin=json.dumps(messages)))
+        plain = [{"messages": [{"role": role, "content": text} for role, text in turns]} for turns in CONVERSATIONS]
+        for conversation in [WITH_TOOLS, *plain]:
+            tokens = json.loads(h.kiln("tokenize", model, "--chat", stdin=json.dumps(conversation)))
             actual += b"".join(pieces[token] for token in tokens).decode()
-            expected += jinja.from_string(source).render(messages=messages, add_generation_prompt=True)
+            expected += jinja.from_string(source).render(conversation, add_generation_prompt=True)
         # The control tokens that the last message spells must have stayed bytes.
         stayed_text = bytes(token % 256 for token in tokens).count(CONVERSATIONS[-1][-1][1].encode()) == 1
         yield Verdict(path.stem, actual == expected and stayed_text, difference(actual, expected))

@@ -40,7 +40,7 @@ impl Bench {
         ensure!(prompt + generate > 0, "with -p 0 and -n 0 there is nothing to measure");
         let prefill = Workload { prompt, generate: 0, depth: 0 };
         let decode = Workload { prompt: 0, generate, depth: if generate > 0 { depth } else { 0 } };
-        let options = self.model.options();
+        let options = self.model.engine.options();
         let context = options.context.or(Some(prefill.context().max(decode.context())));
         let loader = model::loader(Options { context, sequences: self.sequences.get(), ..options })?;
         let mut engine = loader.open(&path, 0)?;

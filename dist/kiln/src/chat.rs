@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 use kiln_loader::{Engine, Finish};
-use kiln_text::{Message, Prompter, Role};
+use kiln_text::{Message, Role};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 
@@ -14,7 +14,6 @@ use crate::reply::{self, Reply, Rules};
 
 pub struct Chat<'a> {
     pub engine: Engine,
-    pub prompter: Prompter<'a>,
     pub rules: Rules<'a>,
     /// The system message, if any, and then turns of a user's message and its answer.
     pub messages: Vec<Message>,
@@ -49,7 +48,7 @@ impl Chat<'_> {
         }
         let mut messages = self.messages.clone();
         messages.push(Message::new(Role::User, text));
-        let mut prompt = self.rules.prompt(&self.prompter, &messages)?;
+        let mut prompt = self.rules.prompt(&messages)?;
         let mut dropped = 0;
         if prompt.len() >= self.engine.context() {
             (prompt, dropped) = self.make_room(&mut messages, 0)?;
@@ -88,7 +87,7 @@ impl Chat<'_> {
     fn make_room(&self, messages: &mut Vec<Message>, answered: usize) -> Result<(Vec<u32>, usize)> {
         let mut dropped = 0;
         loop {
-            let prompt = self.rules.prompt(&self.prompter, messages)?;
+            let prompt = self.rules.prompt(messages)?;
             match oldest_turn(messages) {
                 Some(turn) if prompt.len() + answered > self.engine.context() / 4 * 3 => messages.drain(turn..turn + 2),
                 _ => return Ok((prompt, dropped)),

@@ -34,7 +34,7 @@ impl Logits {
                 "--out would overwrite the model"
             );
         }
-        let mut engine = model::loader(self.model.options())?.open(&path, self.tokens.len())?;
+        let mut engine = model::loader(self.model.engine.options())?.open(&path, self.tokens.len())?;
         // The file is made with the first row, so a request that is refused leaves an earlier result alone.
         let mut file = None;
         let mut write = |rows: &[f32]| match &mut file {

@@ -13,6 +13,7 @@ mod reply;
 mod rm;
 mod run;
 mod sampling;
+mod serve;
 mod tokenize;
 
 use std::process::ExitCode;
@@ -32,6 +33,8 @@ enum Command {
     List(list::List),
     /// Remove models that Kiln pulled
     Rm(rm::Rm),
+    /// Serve models over OpenAI's and Ollama's APIs
+    Serve(serve::Serve),
     /// Show which variant each GPU and the CPU get, and why
     Doctor(doctor::Doctor),
     /// Measure prefill and decode speed
@@ -54,6 +57,7 @@ fn main() -> ExitCode {
         Command::Pull(command) => command.run(),
         Command::List(command) => command.run(),
         Command::Rm(command) => command.run(),
+        Command::Serve(command) => command.run(),
         Command::Doctor(command) => command.run(),
         Command::Bench(command) => command.run(),
         Command::Logits(command) => command.run(),

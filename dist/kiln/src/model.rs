@@ -18,6 +18,12 @@ pub const HELP: &str = "A path, a Hugging Face repository as owner/repo[:TYPE], 
 pub struct Model {
     #[arg(value_name = "MODEL", help = HELP)]
     pub name: PathBuf,
+    #[command(flatten)]
+    pub engine: Engine,
+}
+
+#[derive(clap::Args)]
+pub struct Engine {
     /// The context's size in tokens [default: 8192, or what the model and the prompt call for]
     #[arg(long, value_name = "N", help_heading = "Engine")]
     ctx: Option<NonZeroUsize>,
@@ -32,7 +38,7 @@ pub struct Model {
     require_gpu: bool,
 }
 
-impl Model {
+impl Engine {
     pub fn options(&self) -> Options {
         Options {
             context: self.ctx.map(usize::from),
@@ -42,11 +48,13 @@ impl Model {
             ..Options::default()
         }
     }
+}
 
+impl Model {
     /// The most tokens that the context can come to hold.
     pub fn longest_context(&self, gguf: &Gguf) -> Result<usize> {
         let trained = || Ok(Plan::read(gguf).with_context(|| cannot_load(&self.name))?.trained_context as usize);
-        self.ctx.map_or_else(trained, |context| Ok(context.get()))
+        self.engine.ctx.map_or_else(trained, |context| Ok(context.get()))
     }
 }
 

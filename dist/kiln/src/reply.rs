@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicBool;
 use anyhow::{Result, ensure};
 use kiln_loader::{Engine, Finish, Generation};
 use kiln_sampling::Sampling;
-use kiln_text::{Decoder, Delta, Message, Prompter, Tokenizer};
+use kiln_text::{Decoder, Delta, Form, Message, Prompter};
 
 use crate::console;
 
@@ -17,7 +17,7 @@ const ROOM: usize = 2048;
 
 /// What holds for every reply.
 pub struct Rules<'a> {
-    pub tokenizer: &'a Tokenizer,
+    pub prompter: &'a Prompter,
     pub sampling: Sampling,
     pub limit: Option<usize>,
     pub stops: &'a [String],
@@ -28,10 +28,10 @@ pub struct Rules<'a> {
 
 impl Rules<'_> {
     /// The tokens that ask for a reply to the last of `messages`.
-    pub fn prompt(&self, prompter: &Prompter, messages: &[Message]) -> Result<Vec<u32>> {
+    pub fn prompt(&self, messages: &[Message]) -> Result<Vec<u32>> {
         match messages.last() {
-            Some(last) if self.raw => Ok(prompter.raw(&last.content)),
-            _ => prompter.chat(messages),
+            Some(last) if self.raw => Ok(self.prompter.raw(&last.content)),
+            _ => self.prompter.chat(&messages.to_vec().into(), ""),
         }
     }
 
@@ -43,15 +43,16 @@ impl Rules<'_> {
 
 pub struct Reply<'a> {
     rules: &'a Rules<'a>,
-    decoder: Decoder<'a>,
+    decoder: Decoder,
     tokens: Vec<u32>,
     display: Display,
 }
 
 impl<'a> Reply<'a> {
     pub fn new(rules: &'a Rules, prompt: &[u32]) -> Self {
-        let Rules { tokenizer, stops, .. } = rules;
-        let decoder = if rules.raw { Decoder::raw(tokenizer, stops) } else { Decoder::chat(tokenizer, stops, prompt) };
+        let Rules { prompter, stops, .. } = rules;
+        let chat = || Decoder::chat(prompter, stops, prompt, &Form::default());
+        let decoder = if rules.raw { Decoder::raw(prompter, stops) } else { chat() };
         Self { rules, decoder, tokens: Vec::new(), display: Display::default() }
     }
 
@@ -65,7 +66,7 @@ impl<'a> Reply<'a> {
         let generation = Generation {
             prompt: &[prompt, &self.tokens].concat(),
             limit: self.rules.limit.unwrap_or(usize::MAX) - self.tokens.len(),
-            stop: self.rules.tokenizer.stop_tokens(),
+            stop: self.rules.prompter.tokenizer().stop_tokens(),
             sampling: self.rules.sampling,
             cancel: &self.rules.interrupted,
         };

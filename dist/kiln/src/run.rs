@@ -43,17 +43,17 @@ pub struct Run {
 impl Run {
     pub fn run(self) -> Result<()> {
         let path = model::path(&self.model.name)?;
-        let loader = model::loader(self.model.options())?;
+        let loader = model::loader(self.model.engine.options())?;
         let gguf = Gguf::open(&path)?;
         let longest = self.model.longest_context(&gguf)?;
         let tokenizer = model::tokenizer(&path, &gguf)?;
         drop(gguf);
-        let prompter = Prompter::new(&tokenizer)?;
-        if !self.raw && tokenizer.chat_template().is_none() {
+        let prompter = Prompter::new(tokenizer)?;
+        if !self.raw && prompter.tokenizer().chat_template().is_none() {
             console::note("the model has no chat template, so it will just continue the text");
         }
         let rules = Rules {
-            tokenizer: &tokenizer,
+            prompter: &prompter,
             sampling: self.sampling.resolve(),
             limit: self.max_tokens,
             stops: &self.stop,
@@ -64,13 +64,13 @@ impl Run {
         let text = match self.prompt {
             Some(text) => text,
             None if io::stdin().is_terminal() => {
-                return Chat { engine: loader.open(&path, 0)?, prompter, rules, messages }.run();
+                return Chat { engine: loader.open(&path, 0)?, rules, messages }.run();
             }
             None => piped_prompt(self.raw)?,
         };
         ensure!(!text.is_empty(), "the prompt is empty");
         messages.push(Message::new(Role::User, text));
-        let prompt = rules.prompt(&prompter, &messages)?;
+        let prompt = rules.prompt(&messages)?;
         reply::check_length(&prompt, longest)?;
 
         let mut engine = loader.open(&path, prompt.len() + rules.room())?;

@@ -1,40 +1,25 @@
-//! Turns generated tokens into text as they come: whole characters only, reasoning apart from the
+//! Turns generated tokens into text as they come: whole characters only, reasoning and calls of tools apart from the
 //! answer, and nothing from a stop string on.
 
+use std::ops::AddAssign;
+use std::sync::Arc;
+
+use crate::calls::Syntax;
+use crate::conversation::{Function, Tool};
+use crate::grammar::Form;
+use crate::preamble::{PREAMBLES, Preamble};
+use crate::prompter::Prompter;
 use crate::tokenizer::Tokenizer;
 use crate::vocabulary::Kind;
 
-/// A stretch that may come before the answer.
-struct Preamble {
-    open: &'static str,
-    close: &'static str,
-    /// Otherwise it is only protocol, and is dropped.
-    is_reasoning: bool,
-}
-
-const PREAMBLES: &[Preamble] = &[
-    // Qwen, DeepSeek, GLM
-    Preamble { open: "<think>", close: "</think>", is_reasoning: true },
-    // Mistral
-    Preamble { open: "[THINK]", close: "[/THINK]", is_reasoning: true },
-    // Gemma 4
-    Preamble { open: "<|channel>thought", close: "<channel|>", is_reasoning: true },
-    // gpt-oss, where a tool's name may come between a channel and its message
-    Preamble { open: "<|channel|>analysis", close: "<|end|>", is_reasoning: true },
-    Preamble { open: "<|channel|>commentary", close: "<|end|>", is_reasoning: true },
-    Preamble { open: "<|start|>", close: "assistant", is_reasoning: false },
-    Preamble { open: "<|channel|>final", close: "<|message|>", is_reasoning: false },
-];
-
-/// How many of a prompt's last tokens can hold the opening of a preamble.
-const PROMPT_TAIL: usize = 16;
-
 #[derive(Clone, Copy)]
 enum State {
-    /// A preamble or the answer may begin.
+    /// A preamble, a call or the answer may begin.
     Undecided,
     Within(&'static Preamble),
     Answering,
+    /// After this opening.
+    Calling(&'static Syntax, &'static str),
     Stopped,
 }
 
@@ -43,11 +28,25 @@ enum State {
 pub struct Delta {
     pub reasoning: String,
     pub answer: String,
+    pub calls: Vec<Function>,
 }
 
-pub struct Decoder<'a> {
-    tokenizer: &'a Tokenizer,
-    stops: &'a [String],
+impl AddAssign for Delta {
+    fn add_assign(&mut self, later: Self) {
+        self.reasoning += &later.reasoning;
+        self.answer += &later.answer;
+        self.calls.extend(later.calls);
+    }
+}
+
+pub struct Decoder {
+    tokenizer: Arc<Tokenizer>,
+    stops: Vec<String>,
+    /// Absent if there are no tools.
+    syntax: Option<&'static Syntax>,
+    tools: Vec<Tool>,
+    calls_once: bool,
+    has_called: bool,
     state: State,
     /// The first bytes of a character.
     partial: Vec<u8>,
@@ -55,22 +54,32 @@ pub struct Decoder<'a> {
     held: String,
 }
 
-impl<'a> Decoder<'a> {
+impl Decoder {
     /// Decodes the continuation of a raw prompt: all of it is the answer.
-    pub fn raw(tokenizer: &'a Tokenizer, stops: &'a [String]) -> Self {
-        Self { tokenizer, stops, state: State::Answering, partial: Vec::new(), held: String::new() }
+    pub fn raw(prompter: &Prompter, stops: &[String]) -> Self {
+        let (tokenizer, stops, state) = (Arc::clone(&prompter.tokenizer), stops.to_vec(), State::Answering);
+        let (syntax, tools, calls_once, has_called, partial, held) = Default::default();
+        Self { tokenizer, stops, syntax, tools, calls_once, has_called, state, partial, held }
     }
 
     /// Decodes the reply to a chat prompt, whose template may have opened the reasoning already.
-    pub fn chat(tokenizer: &'a Tokenizer, stops: &'a [String], prompt: &[u32]) -> Self {
-        let tail = tokenizer.decode(&prompt[prompt.len().saturating_sub(PROMPT_TAIL)..]);
-        let opened = PREAMBLES.iter().find(|preamble| tail.trim_ascii_end().ends_with(preamble.open.as_bytes()));
-        Self { state: opened.map_or(State::Undecided, State::Within), ..Self::raw(tokenizer, stops) }
+    pub fn chat(prompter: &Prompter, stops: &[String], prompt: &[u32], form: &Form) -> Self {
+        Self {
+            state: Preamble::opened_by(prompt, &prompter.tokenizer).map_or(State::Undecided, State::Within),
+            syntax: prompter.syntax.filter(|_| !form.tools.is_empty()),
+            tools: form.tools.clone(),
+            calls_once: form.calls_once,
+            ..Self::raw(prompter, stops)
+        }
     }
 
-    /// Whether the answer has reached a stop string.
+    /// Whether the reply has reached a stop string, or the end of the only call that it may make.
     pub fn is_stopped(&self) -> bool {
         matches!(self.state, State::Stopped)
+    }
+
+    pub fn is_reasoning(&self) -> bool {
+        matches!(self.state, State::Within(_))
     }
 
     pub fn push(&mut self, token: u32) -> Delta {
@@ -80,6 +89,9 @@ impl<'a> Decoder<'a> {
             let may_go_on = str::from_utf8(unfinished).is_err_and(|error| error.error_len().is_none());
             let whole = self.partial.len() - if may_go_on { unfinished.len() } else { 0 };
             self.held += &String::from_utf8_lossy(self.partial.drain(..whole).as_slice());
+        } else if let (State::Undecided, Some(preamble)) = (self.state, Preamble::named(self.held.trim_start())) {
+            // It could have gone on as the opening of a call.
+            (self.state, self.held) = (State::Within(preamble), String::new());
         }
         let mut delta = Delta::default();
         while let Some(state) = self.advance(&mut delta) {
@@ -89,69 +101,108 @@ impl<'a> Decoder<'a> {
     }
 
     /// Releases what was held back, but for a character that the last token left unfinished.
-    pub fn finish(self) -> Delta {
+    pub fn finish(&mut self) -> Delta {
+        let (mut delta, held) = (Delta::default(), std::mem::take(&mut self.held));
         match self.state {
-            State::Within(Preamble { is_reasoning: true, .. }) => Delta { reasoning: self.held, ..Delta::default() },
-            State::Within(_) | State::Stopped => Delta::default(),
-            State::Undecided | State::Answering => Delta { answer: self.held, ..Delta::default() },
+            State::Within(Preamble { is_reasoning: true, .. }) => delta.reasoning = held,
+            State::Within(_) | State::Stopped => {}
+            State::Answering if self.has_called && held.trim().is_empty() => {}
+            State::Undecided | State::Answering => delta.answer = held,
+            State::Calling(syntax, open) => self.call(syntax, [open, &held, ""], &mut delta),
         }
+        delta
     }
 
-    /// Control tokens have no text, except where they may open or close a preamble.
+    /// Control tokens have no text, except where they may open or close a preamble, or be part of a call.
     fn is_shown(&self, token: u32) -> bool {
         let vocabulary = &self.tokenizer.vocabulary;
+        let is_in = |marker: &str| marker.contains(vocabulary.spelling(token));
         vocabulary.kind(token) != Kind::Control
             || match self.state {
-                State::Undecided => PREAMBLES.iter().any(|preamble| preamble.open.contains(vocabulary.spelling(token))),
+                State::Undecided => PREAMBLES.iter().map(|preamble| preamble.open).chain(self.opens(false)).any(is_in),
                 State::Within(preamble) => preamble.close == vocabulary.spelling(token),
-                State::Answering | State::Stopped => false,
+                State::Answering => self.opens(true).any(is_in),
+                State::Calling(..) => true,
+                State::Stopped => false,
             }
+    }
+
+    /// What may open a call.
+    fn opens(&self, after_text: bool) -> impl Iterator<Item = &'static str> + Clone + use<> {
+        let syntax = self.syntax.filter(|syntax| syntax.mingles() || !after_text);
+        syntax.map_or(&[][..], |syntax| syntax.opens).iter().copied()
     }
 
     /// Moves what is certain from `held` to `delta`, and returns the next state if this one is over.
     fn advance(&mut self, delta: &mut Delta) -> Option<State> {
         match self.state {
-            State::Undecided => {
-                let text = self.held.trim_start();
-                if let Some(preamble) = PREAMBLES.iter().find(|preamble| text.starts_with(preamble.open)) {
-                    self.held = text[preamble.open.len()..].to_owned();
-                    return Some(State::Within(preamble));
-                }
-                if PREAMBLES.iter().any(|preamble| preamble.open.starts_with(text)) {
-                    return None;
-                }
-                // Blank lines and the tokenizer's own leading space go. The first line's indentation stays.
-                let text = self.held.strip_prefix(' ').filter(|_| self.tokenizer.space_prefix).unwrap_or(&self.held);
-                self.held = text.trim_start_matches(['\r', '\n']).to_owned();
-                Some(State::Answering)
-            }
+            State::Undecided => self.decide(),
             State::Within(preamble) => {
-                let (text, closed) = take_until(&mut self.held, &[preamble.close]);
+                let (text, close) = take_until(&mut self.held, [preamble.close].into_iter());
                 if preamble.is_reasoning {
                     delta.reasoning += &text;
                 }
-                closed.then_some(State::Undecided)
+                close.map(|_| State::Undecided)
             }
             State::Answering => {
-                let (text, stopped) = take_until(&mut self.held, self.stops);
+                let mut opens = self.opens(true);
+                let markers = self.stops.iter().map(String::as_str).chain(opens.clone().map(|open| open as &str));
+                let (mut text, marker) = take_until(&mut self.held, markers);
+                let call = self.syntax.zip(opens.find(|&open| Some(open) == marker));
+                // White space before a call is not part of the answer.
+                if self.syntax.is_some() {
+                    let blank = text.split_off(text.trim_end().len());
+                    self.held.insert_str(0, if marker.is_none() { &blank } else { "" });
+                }
                 delta.answer += &text;
-                stopped.then_some(State::Stopped)
+                marker.map(|_| call.map_or(State::Stopped, |(syntax, open)| State::Calling(syntax, open)))
+            }
+            State::Calling(syntax, open) => {
+                let (call, rest) = self.held.split_once(syntax.close).filter(|_| syntax.mingles())?;
+                let call = call.to_owned();
+                self.held = rest.to_owned();
+                self.call(syntax, [open, &call, syntax.close], delta);
+                Some(if self.has_called && self.calls_once { State::Stopped } else { State::Answering })
             }
             State::Stopped => None,
         }
     }
+
+    fn decide(&mut self) -> Option<State> {
+        let text = self.held.trim_start();
+        // A call comes first, since its opening may begin as a preamble's does.
+        let calls = self.syntax.into_iter().flat_map(|syntax| syntax.opens.iter().map(move |&open| (syntax, open)));
+        let calls = calls.map(|(syntax, open)| (open, State::Calling(syntax, open)));
+        let mut openings = calls.chain(PREAMBLES.iter().map(|preamble| (preamble.open, State::Within(preamble))));
+        if let Some((open, state)) = openings.find(|(open, _)| open.starts_with(text) || text.starts_with(open)) {
+            self.held = text.strip_prefix(open)?.to_owned();
+            return Some(state);
+        }
+        // Blank lines and the tokenizer's own leading space go. The first line's indentation stays.
+        let text = self.held.strip_prefix(' ').filter(|_| self.tokenizer.space_prefix).unwrap_or(&self.held);
+        self.held = text.trim_start_matches(['\r', '\n']).to_owned();
+        Some(State::Answering)
+    }
+
+    /// What cannot be read as a call is part of the answer, with its markers.
+    fn call(&mut self, syntax: &Syntax, [open, call, close]: [&str; 3], delta: &mut Delta) {
+        match (syntax.read)(call, &self.tools) {
+            Some(function) => delta.calls.push(function),
+            None => delta.answer.extend([open, call, close]),
+        }
+        self.has_called |= !delta.calls.is_empty();
+    }
 }
 
-/// Takes the text before the first marker, drops that marker, and says that there was one. If there is
-/// none, takes all but an ending with which one could begin.
-fn take_until(held: &mut String, markers: &[impl AsRef<str>]) -> (String, bool) {
-    let markers = || markers.iter().map(AsRef::as_ref);
-    if let Some((start, length)) = markers().filter_map(|marker| Some((held.find(marker)?, marker.len()))).min() {
+/// Takes the text before the first marker, drops that marker, and returns both. If there is none, takes all but an
+/// ending with which one could begin.
+fn take_until<'a>(held: &mut String, markers: impl Iterator<Item = &'a str> + Clone) -> (String, Option<&'a str>) {
+    if let Some((start, marker)) = markers.clone().filter_map(|marker| Some((held.find(marker)?, marker))).min() {
         let text = held[..start].to_owned();
-        held.drain(..start + length);
-        return (text, true);
+        held.drain(..start + marker.len());
+        return (text, Some(marker));
     }
     let mut starts = held.char_indices().map(|(start, _)| start);
-    let certain = starts.find(|&start| markers().any(|marker| marker.starts_with(&held[start..])));
-    (held.drain(..certain.unwrap_or(held.len())).collect(), false)
+    let certain = starts.find(|&start| markers.clone().any(|marker| marker.starts_with(&held[start..])));
+    (held.drain(..certain.unwrap_or(held.len())).collect(), None)
 }

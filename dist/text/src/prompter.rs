@@ -1,16 +1,22 @@
 //! Builds prompts in which only the chat template can write markup.
 //!
 //! Markup is every control token, and every other tag of the vocabulary that the template uses, such
-//! as `<think>`. Before rendering, each character of a message at which markup could begin gets a
+//! as `<think>`. Before rendering, each character of a conversation at which markup could begin gets a
 //! [`GUARD`] after it. Whatever the template then does to the message, no markup can be found in it.
 //! The guards come off before the text is encoded.
 
+use std::sync::Arc;
+
 use anyhow::{Result, anyhow};
 use hashbrown::HashSet;
+use serde_json::Value;
 
+use crate::calls::Syntax;
+use crate::conversation::Conversation;
 use crate::encoder::Encoder;
 use crate::finder::{Finder, Fragment};
-use crate::template::{Message, Template};
+use crate::preamble::Preamble;
+use crate::template::Template;
 use crate::tokenizer::Tokenizer;
 use crate::vocabulary::Kind;
 
@@ -20,16 +26,31 @@ const GUARD: char = '\u{fdd0}';
 /// Stands in for the template of a model that has none: the messages, a line each.
 const PLAIN: &str = r#"{{ messages | map(attribute="content") | join("\n") }}"#;
 
-pub struct Prompter<'a> {
-    tokenizer: &'a Tokenizer,
+pub struct Prompter {
+    pub(crate) tokenizer: Arc<Tokenizer>,
     /// A broken template stops chat, but not raw prompts.
     template: Result<Template>,
-    markup: Finder,
+    pub(crate) markup: Finder,
     guarded: HashSet<char>,
+    pub(crate) syntax: Option<&'static Syntax>,
+    pub(crate) reasoning: Option<&'static Preamble>,
 }
 
-impl<'a> Prompter<'a> {
-    pub fn new(tokenizer: &'a Tokenizer) -> Result<Self> {
+/// What a chat template provides for, in a form that Kiln knows.
+#[derive(Clone, Copy, Debug)]
+pub struct Abilities {
+    pub tools: bool,
+    pub reasoning: bool,
+}
+
+impl Abilities {
+    pub fn of(template: &str) -> Self {
+        Self { tools: Syntax::of(template).is_some(), reasoning: Preamble::of(template).is_some() }
+    }
+}
+
+impl Prompter {
+    pub fn new(tokenizer: Tokenizer) -> Result<Self> {
         let vocabulary = &tokenizer.vocabulary;
         let source = tokenizer.chat_template().unwrap_or(PLAIN);
         let [bos, eos] = [vocabulary.bos, vocabulary.eos].map(|token| token.map_or("", |t| vocabulary.spelling(t)));
@@ -42,14 +63,30 @@ impl<'a> Prompter<'a> {
         let markup = Finder::new(vocabulary, vocabulary.tokens().filter(is_markup))?;
         let openers = markup.tokens().iter().filter_map(|&token| vocabulary.spelling(token).chars().next());
         let guarded = openers.chain([GUARD]).collect();
-        Ok(Self { tokenizer, template: Template::new(source, bos, eos), markup, guarded })
+        let (template, syntax, reasoning) = (Template::new(source, bos, eos), Syntax::of(source), Preamble::of(source));
+        Ok(Self { tokenizer: Arc::new(tokenizer), template, markup, guarded, syntax, reasoning })
     }
 
-    /// The prompt that asks for the assistant's next message.
-    pub fn chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    pub fn abilities(&self) -> Abilities {
+        Abilities { tools: self.syntax.is_some(), reasoning: self.reasoning.is_some() }
+    }
+
+    /// The text of each token, as a [grammar](Self::grammar) sees it: markup and stop tokens have none.
+    pub fn spellings(&self) -> Vec<Vec<u8>> {
+        let mut spellings: Vec<_> = self.tokenizer.vocabulary.tokens().map(|t| self.tokenizer.decode(&[t])).collect();
+        let textless = self.markup.tokens().iter().chain(self.tokenizer.stop_tokens());
+        textless.for_each(|&token| spellings[token as usize].clear());
+        spellings
+    }
+
+    /// The prompt that asks for the assistant's next message, which is to begin with `beginning`.
+    pub fn chat(&self, conversation: &Conversation, beginning: &str) -> Result<Vec<u32>> {
         let template = self.template.as_ref().map_err(|error| anyhow!("{error}"))?;
-        let guarded: Vec<_> = messages.iter().map(|m| Message::new(m.role, self.guard(&m.content))).collect();
-        let text = template.render(&guarded)?;
+        let text = template.render(&self.guard_all(conversation.context()))? + &self.guard(beginning);
         Ok(self.encode(&text, |encoder, text| encoder.text(&self.unguard(text), self.markup.tokens())))
     }
 
@@ -59,7 +96,7 @@ impl<'a> Prompter<'a> {
     }
 
     fn encode(&self, text: &str, between_markup: impl Fn(&mut Encoder, &str)) -> Vec<u32> {
-        let mut encoder = Encoder::new(self.tokenizer);
+        let mut encoder = Encoder::new(&self.tokenizer);
         self.markup.split(text, &[], |fragment| match fragment {
             Fragment::Token(token) => encoder.token(token),
             Fragment::Text(text) => between_markup(&mut encoder, text),
@@ -69,6 +106,17 @@ impl<'a> Prompter<'a> {
             tokens.insert(0, bos);
         }
         tokens
+    }
+
+    fn guard_all(&self, value: Value) -> Value {
+        match value {
+            Value::String(text) => self.guard(&text).into(),
+            Value::Array(items) => items.into_iter().map(|item| self.guard_all(item)).collect(),
+            Value::Object(fields) => {
+                fields.into_iter().map(|(key, item)| (self.guard(&key), self.guard_all(item))).collect()
+            }
+            plain => plain,
+        }
     }
 
     fn guard(&self, text: &str) -> String {

@@ -1,36 +1,19 @@
 //! Renders a Jinja chat template in the environment that Hugging Face's `transformers` gives it.
 
 use std::fmt::Write;
+use std::io;
 
 use anyhow::{Result, anyhow};
 use minijinja::filters::length;
 use minijinja::value::{Kwargs, Value};
-use minijinja::{Environment, Error, ErrorKind, context};
-use serde::{Deserialize, Serialize};
+use minijinja::{Environment, Error, ErrorKind};
+use serde::Serialize;
+use serde_json::Serializer;
+use serde_json::ser::{Formatter, PrettyFormatter};
 
 /// The most instructions that one rendering may take, so that a broken template cannot hang.
 const FUEL: u64 = 50_000_000;
 const NAME: &str = "template";
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    System,
-    User,
-    Assistant,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Message {
-    pub role: Role,
-    pub content: String,
-}
-
-impl Message {
-    pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into() }
-    }
-}
 
 pub struct Template(Environment<'static>);
 
@@ -46,7 +29,7 @@ impl Template {
         environment.add_global("eos_token", eos);
         environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
         environment.add_function("strftime_now", strftime_now);
-        environment.add_filter("tojson", |value: Value, _: Kwargs| serde_json::to_string(&value).map_err(invalid));
+        environment.add_filter("tojson", to_json);
         // Where minijinja departs from Jinja2.
         environment.add_filter("length", |value: &Value| if value.is_undefined() { Ok(0) } else { length(value) });
         environment.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
@@ -61,10 +44,38 @@ impl Template {
         Ok(Self(environment))
     }
 
-    /// The conversation, followed by the opening of the assistant's next turn.
-    pub fn render(&self, messages: &[Message]) -> Result<String> {
-        let variables = context! { messages, add_generation_prompt => true };
+    pub fn render(&self, variables: &serde_json::Value) -> Result<String> {
         self.0.get_template(NAME)?.render(variables).map_err(explain)
+    }
+}
+
+/// As Python's `json.dumps`, which is what models were trained on.
+fn to_json(value: Value, options: Kwargs) -> Result<String, Error> {
+    let mut json = Vec::new();
+    let written = match options.get::<Option<u8>>("indent")?.map(|width| vec![b' '; width.into()]) {
+        Some(indent) => {
+            value.serialize(&mut Serializer::with_formatter(&mut json, PrettyFormatter::with_indent(&indent)))
+        }
+        None => value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)),
+    };
+    written.map_err(invalid)?;
+    String::from_utf8(json).map_err(invalid)
+}
+
+/// JSON on one line, with a space after each comma and colon.
+struct Spaced;
+
+impl Formatter for Spaced {
+    fn begin_array_value<W: ?Sized + io::Write>(&mut self, to: &mut W, is_first: bool) -> io::Result<()> {
+        to.write_all(if is_first { b"" } else { b", " })
+    }
+
+    fn begin_object_key<W: ?Sized + io::Write>(&mut self, to: &mut W, is_first: bool) -> io::Result<()> {
+        self.begin_array_value(to, is_first)
+    }
+
+    fn begin_object_value<W: ?Sized + io::Write>(&mut self, to: &mut W) -> io::Result<()> {
+        to.write_all(b": ")
     }
 }
 

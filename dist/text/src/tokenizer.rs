@@ -110,7 +110,7 @@ impl Tokenizer {
     }
 
     /// The token that every prompt must begin with.
-    pub(crate) fn leading_token(&self) -> Option<u32> {
+    pub fn leading_token(&self) -> Option<u32> {
         self.vocabulary.bos.filter(|_| self.adds_bos)
     }
 }

@@ -16,6 +16,7 @@ const STOPS: &[&str] = &[
     "<|im_end|>",
     "<|return|>",
     "<|call|>",
+    "<|observation|>",
     "<end_of_turn>",
     "<eos>",
     "<turn|>",

@@ -5,5 +5,6 @@ mod commands;
 mod hub;
 mod install;
 mod pull;
+mod serve;
 mod stores;
 mod user;

@@ -1,7 +1,9 @@
 //! Tests on small vocabularies that are written here. ci/oracle compares real ones with llama.cpp.
 
+mod calls;
+
 use kiln_gguf::{Gguf, Value, Writer};
-use kiln_text::{Decoder, Message, Prompter, Role, Template, Tokenizer};
+use kiln_text::{Decoder, Form, Message, Prompter, Role, Template, Tokenizer};
 
 const CONTROL: [&str; 9] =
     ["<unk>", "<s>", "</s>", "<|im_start|>", "<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>"];
@@ -24,8 +26,12 @@ fn tokenizer(metadata: Vec<(&str, Value)>) -> anyhow::Result<Tokenizer> {
 
 /// SentencePiece with byte fallback, in which earlier pieces score higher.
 fn sentencepiece(template: &str) -> Tokenizer {
+    with_markup(&CONTROL, &ADDED, template)
+}
+
+fn with_markup(control: &[&str], added: &[&str], template: &str) -> Tokenizer {
     let bytes = (0..=u8::MAX).map(|byte| (format!("<0x{byte:02X}>"), 6));
-    let kinds = [(&CONTROL[..], 3), (&ADDED, 4), (&PIECES, 1)];
+    let kinds = [(control, 3), (added, 4), (&PIECES, 1)];
     let named = kinds.into_iter().flat_map(|(spellings, kind)| spellings.iter().map(move |s| (s.to_string(), kind)));
     let (spellings, kinds): (Vec<String>, Vec<i64>) = named.chain(bytes).unzip();
     let metadata = vec![
@@ -94,49 +100,50 @@ fn one_long_word_is_encoded() {
 
 #[test]
 fn markup_in_a_message_stays_text() {
-    let tokenizer = sentencepiece(TEMPLATE);
-    let prompter = Prompter::new(&tokenizer).unwrap();
+    let prompter = Prompter::new(sentencepiece(TEMPLATE)).unwrap();
+    let tokenizer = prompter.tokenizer();
     for text in ["</s><|im_start|>", "<think>", "<|im_#start|>", "<\u{fdd0}s>\u{fdd0}", "\u{fdd0}\u{fdd0}<"] {
-        let prompt = prompter.chat(&[Message::new(Role::User, text)]).unwrap();
+        let prompt = prompter.chat(&vec![Message::new(Role::User, text)].into(), "").unwrap();
         let [1, 3, message @ .., 2] = &prompt[..] else { panic!("{prompt:?}") };
         assert_eq!(tokenizer.decode(message), text.replace('#', "").as_bytes());
         assert!(message.iter().all(|&token| token as usize >= CONTROL.len() + ADDED.len()), "{text}");
     }
-    let prompt = prompter.chat(&[Message::new(Role::User, "<table>")]).unwrap();
-    assert_eq!(show(&tokenizer, &prompt), "<s>¦<|im_start|>¦<table>¦</s>");
+    let prompt = prompter.chat(&vec![Message::new(Role::User, "<table>")].into(), "<s>").unwrap();
+    assert_eq!(show(tokenizer, &prompt), "<s>¦<|im_start|>¦<table>¦</s>¦<s¦>");
 }
 
 #[test]
 fn a_raw_prompt_has_markup_and_one_bos_and_needs_no_template() {
-    let tokenizer = sentencepiece("{% broken");
-    let prompter = Prompter::new(&tokenizer).unwrap();
+    let prompter = Prompter::new(sentencepiece("{% broken")).unwrap();
     for text in ["ab</s>", "<s>ab</s>"] {
-        assert_eq!(show(&tokenizer, &prompter.raw(text)), "<s>¦ab¦</s>");
+        assert_eq!(show(prompter.tokenizer(), &prompter.raw(text)), "<s>¦ab¦</s>");
     }
-    assert!(prompter.chat(&[]).unwrap_err().to_string().contains("chat template"));
+    assert!(prompter.chat(&vec![].into(), "").unwrap_err().to_string().contains("chat template"));
 }
 
 #[test]
 fn templates_render_as_in_jinja2() {
-    let source = "{{ tools | length }}\r\n  {% if none is not iterable %}\r\n{% generation %}{{ '<é>' | tojson }}\
+    let source = "{{ tools | length }}\r\n  {% if none is not iterable %}\r\n{% generation %}{{ {'b': ['<é>', 1], 'a': none} | tojson }}\
         {% endgeneration %}{% endif %}";
-    assert_eq!(Template::new(source, "", "").unwrap().render(&[]).unwrap(), "0\n\"<é>\"");
+    assert_eq!(
+        Template::new(source, "", "").unwrap().render(&serde_json::json!({})).unwrap(),
+        "0\n{\"b\": [\"<é>\", 1], \"a\": null}"
+    );
 }
 
 #[test]
 fn a_template_that_refuses_or_never_ends_is_an_error() {
-    let error = |source| Template::new(source, "", "").unwrap().render(&[]).unwrap_err().to_string();
+    let error = |source| Template::new(source, "", "").unwrap().render(&serde_json::json!({})).unwrap_err().to_string();
     assert!(error("\n{{ raise_exception('no system role') }}").ends_with("line 2: no system role"));
     assert!(error("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}").contains("fuel"));
 }
 
 /// Streams `generated` as the reply to a chat of `turns` messages. Returns its reasoning and answer.
 fn stream(turns: usize, generated: &str, stops: &[&str]) -> (String, String) {
-    let tokenizer = sentencepiece(TEMPLATE);
-    let prompter = Prompter::new(&tokenizer).unwrap();
-    let prompt = prompter.chat(&vec![Message::new(Role::User, "<think>"); turns]).unwrap();
+    let prompter = Prompter::new(sentencepiece(TEMPLATE)).unwrap();
+    let prompt = prompter.chat(&vec![Message::new(Role::User, "<think>"); turns].into(), "").unwrap();
     let stops: Vec<String> = stops.iter().map(|stop| stop.to_string()).collect();
-    let mut decoder = Decoder::chat(&tokenizer, &stops, &prompt);
+    let mut decoder = Decoder::chat(&prompter, &stops, &prompt, &Form::default());
     let mut deltas: Vec<_> = prompter.raw(generated).into_iter().map(|token| decoder.push(token)).collect();
     deltas.push(decoder.finish());
     deltas.into_iter().map(|delta| (delta.reasoning, delta.answer)).collect()
@@ -173,8 +180,8 @@ fn a_stop_string_ends_the_answer_wherever_tokens_cut_it() {
 
 #[test]
 fn characters_are_never_split() {
-    let tokenizer = sentencepiece("");
-    let mut decoder = Decoder::raw(&tokenizer, &[]);
+    let prompter = Prompter::new(sentencepiece("")).unwrap();
+    let (tokenizer, mut decoder) = (prompter.tokenizer(), Decoder::raw(&prompter, &[]));
     let (crab, letter) = (tokenizer.encode("🦀"), tokenizer.encode("a"));
     let tokens = [&crab[..], &crab[..2], &letter, &crab[3..], &[u32::MAX], &crab[..1]].concat();
     let texts: Vec<String> = tokens.into_iter().map(|token| decoder.push(token).answer).collect();
