@@ -47,6 +47,13 @@ struct Activation {
     }
 };
 
+// What becomes of a matrix's result.
+enum Ending : int {
+    kStore,  // As f32.
+    kAdd,    // To the residual stream.
+    kGated,  // Each tile's upper rows gate its lower ones, into activations.
+};
+
 // RMS normalisation. `weight` is padded with zeros, like the rows it meets. An inverse width of 0 and an epsilon
 // of 1 leave the size as it is.
 struct Norm {

@@ -12,9 +12,10 @@ struct GateApart : Shape {
         int columns, output_stride;
     };
 
-    static INLINE void run(const Arguments& a) {
-        take_turn();
-        const int64_t row = blockIdx.x;
+    template <class Site = OwnLaunch>
+    static INLINE void run(const Arguments& a, const Site& site = {}) {
+        site.take_turn();
+        const int64_t row = site.block.x;
         const float* const gates = a.input + 2 * row * a.columns;
         NO_UNROLL for (int i = threadIdx.x; i < a.columns; i += kThreads) {
             store_activation(a.output + row * a.output_stride, i, a.activation(gates[i], gates[a.columns + i]));
@@ -32,12 +33,16 @@ struct GateHeads : Shape {
         int columns, stride;
     };
 
-    static INLINE void run(const Arguments& a) {
-        take_turn();
-        const int column = blockIdx.y * kRows + 4 * threadIdx.x;
+    template <class Site = OwnLaunch>
+    static INLINE void run(const Arguments& a, const Site& site = {}) {
+        site.take_turn();
+        const int column = site.block.y * kRows + 4 * threadIdx.x;
         if (column >= a.columns) return;
-        Half* const row = a.mixed + static_cast<int64_t>(blockIdx.x) * a.stride;
-        const float4 mixed = load_activations(row, column), gates = a.gates.add_to({}, blockIdx.x, column / 4);
+        Half* const row = a.mixed + static_cast<int64_t>(site.block.x) * a.stride;
+        const float4 mixed = load_activations(row, column);
+        float4 sums[1] = {};
+        a.gates.add_to(sums, site.block.x, [&](int) { return column / 4; });
+        const float4 gates = sums[0];
         const float4 shares = {sigmoid(gates.x), sigmoid(gates.y), sigmoid(gates.z), sigmoid(gates.w)};
         store_activations(row, column, mixed * shares, 1.0f);
     }
@@ -55,8 +60,9 @@ struct GateLayerInput : Shape {
         int size, projected_stride, looked_up_stride, output_stride, padding;
     };
 
-    static INLINE void run(const Arguments& a) {
-        const int64_t token = blockIdx.x;
+    template <class Site = OwnLaunch>
+    static INLINE void run(const Arguments& a, const Site& site = {}) {
+        const int64_t token = site.block.x;
         const float* const projected = a.projected + token * a.projected_stride;
         const float* const looked_up = a.looked_up + token * a.looked_up_stride;
         // Both were written before the first layer.
@@ -64,7 +70,7 @@ struct GateLayerInput : Shape {
         NO_UNROLL for (int i = threadIdx.x; i < a.size; i += kThreads)
             total += projected[i] * projected[i];
         const float scale = a.norm.scale(Team<kThreads>::sum(total));
-        take_turn();
+        site.take_turn();
         NO_UNROLL for (int i = threadIdx.x; i < a.size; i += kThreads) {
             const float input = projected[i] * scale * __ldg(a.norm.weight + i) + looked_up[i] * a.table_scale;
             float gate = 0.0f;

@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 #define INLINE __device__ __forceinline__
+#define INLINE_LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
@@ -11,6 +12,7 @@
 #define HAS_TENSOR_CORES (__CUDA_ARCH__ >= 750)
 #define HAS_ASYNC_COPY (__CUDA_ARCH__ >= 800)
 #define HAS_OVERLAP (__CUDA_ARCH__ >= 900)
+#define HAS_CHAINS (HAS_OVERLAP && SHARED_LIMIT > 200 * 1024)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define HAS_WARPGROUPS 1
 #else
@@ -36,12 +38,18 @@
     }                                                                                                            \
     }
 
+// A number that the host looks up by name.
+#define CONSTANT(name, ...)                            \
+    extern "C" {                                       \
+    __device__ uint32_t name##_constant = __VA_ARGS__; \
+    }
+
 // Defaults, for a kernel to override.
 struct Shape {
     static constexpr int kThreads = 256;
-    static constexpr int kBlocksPerSm = 1;  // Registers are capped so that this many blocks fit.
-    static constexpr int kSharedBytes = 0;  // Dynamic, at most.
-    static constexpr int kRows = 0, kTokens = 0;
+    static constexpr int kBlocksPerSm = 1;        // Registers are capped so that this many blocks fit.
+    static constexpr int kSharedBytes = 0;        // Dynamic, at most.
+    static constexpr int kRows = 0, kTokens = 0;  // What one block covers.
 };
 
 template <class T>
@@ -55,14 +63,14 @@ __host__ __device__ constexpr int larger(int a, int b) { return a > b ? a : b; }
 INLINE int divide_up(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
 INLINE float minus_infinity() { return __int_as_float(0xff800000); }
 
-// Divides numbers below 1024 by one of them.
+// Divides without a division, where the product of both numbers is below 2^31.
 struct SmallDivisor {
-    int divisor, inverse;
+    uint32_t divisor, inverse;
 
     SmallDivisor() = default;
-    INLINE explicit SmallDivisor(uint32_t by) : divisor(by), inverse((1u << 20) / by + 1) {}
-    INLINE int quotient(int n) const { return n * inverse >> 20; }
-    INLINE int remainder(int n) const { return n - quotient(n) * divisor; }
+    INLINE explicit SmallDivisor(uint32_t by) : divisor(by), inverse((1u << 31) / by + 1) {}
+    INLINE uint32_t quotient(uint32_t n) const { return __umulhi(2 * n, inverse); }
+    INLINE uint32_t remainder(uint32_t n) const { return n - quotient(n) * divisor; }
 };
 
 // Where a token of the chunk belongs.

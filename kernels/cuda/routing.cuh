@@ -21,34 +21,38 @@ struct Routing {
 
 // In shared memory. One warp chooses.
 struct Choice {
-    uint4 keys[kMaxExperts / 4];  // Four experts' each. 0 once chosen, and past the last.
-    int experts[kMaxExperts];     // The chosen, best first.
+    int experts[kMaxExperts];  // The chosen, best first.
     float shares[kMaxExperts];
 
     INLINE void choose(const Routing& routing) {
-        const int fours = divide_up(routing.experts, 4);
-        NO_UNROLL for (int four = lane_index(); four < fours; four += 32) {
-            uint32_t own[4];
-            UNROLL for (int j = 0; j < 4; ++j) {
-                const int i = min(4 * four + j, routing.experts - 1);
-                const float score = routing.scores[i];
-                own[j] = i == 4 * four + j ? ordered(routing.bias ? sigmoid(score) + routing.bias[i] : score) : 0;
-            }
-            keys[four] = {own[0], own[1], own[2], own[3]};
+        if (routing.experts <= 128) choose_among<128>(routing);
+        else choose_among<kMaxExperts>(routing);
+        __syncwarp();
+    }
+
+    template <int Most>
+    INLINE void choose_among(const Routing& routing) {
+        const auto expert = [](int own) -> uint32_t { return 32 * own + lane_index(); };
+        uint32_t keys[Most / 32];  // 0 once chosen, and past the last.
+        UNROLL for (int own = 0; own < Most / 32; ++own)
+            keys[own] = __float_as_uint(routing.scores[min(expert(own), routing.experts - 1)]);
+        UNROLL for (int own = 0; own < Most / 32; ++own) {
+            const float score = __uint_as_float(keys[own]);
+            if (expert(own) >= routing.experts) keys[own] = 0;
+            else keys[own] = ordered(routing.bias ? sigmoid(score) + routing.bias[expert(own)] : score);
         }
         NO_UNROLL for (int rank = 0; rank < routing.used; ++rank) {
-            uint32_t best = 0, at = 0;
-            NO_UNROLL for (int four = lane_index(); four < fours; four += 32) {
-                const uint4 loaded = keys[four];
-                const uint32_t own[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
-                UNROLL for (int j = 0; j < 4; ++j)
-                    if (own[j] > best) best = own[j], at = 4 * four + j;
-            }
-            // Among equals, the lowest expert.
-            const uint32_t winner = ~highest_of_warp(best == highest_of_warp(best) ? ~at : 0);
-            if (lane_index() == winner / 4 % 32) reinterpret_cast<uint32_t*>(keys)[winner] = 0, experts[rank] = winner;
+            uint32_t best = 0, lowest = 0;
+            UNROLL for (uint32_t key : keys)
+                best = max(best, key);
+            best = highest_of_warp(best);
+            UNROLL for (int own = Most / 32 - 1; own >= 0; --own)
+                if (keys[own] == best) lowest = ~expert(own);
+            const uint32_t winner = ~highest_of_warp(lowest);
+            UNROLL for (int own = 0; own < Most / 32; ++own)
+                if (expert(own) == winner) keys[own] = 0;
+            if (lane_index() == 0) experts[rank] = winner;
         }
-        __syncwarp();
     }
 
     // Fills `shares`, for the chosen.

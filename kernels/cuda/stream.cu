@@ -6,7 +6,7 @@
 // Adds pending parts to the stream, and normalises that into activations. With no parts, any rows of floats may stand
 // for the stream. Grid: rows of output.
 struct Normalize : Shape {
-    static constexpr int kThreads = 512, kBlocksPerSm = 2;
+    static constexpr int kThreads = 512, kBlocksPerSm = 2, kAtOnce = 2;
 
     struct Arguments {
         float* residual;
@@ -17,25 +17,45 @@ struct Normalize : Shape {
         int width, stride, output_stride, padding;
     };
 
-    static INLINE void run(const Arguments& a) {
-        if (blockIdx.x == 0 && warp_index() == 0) prefetch(a.norm.weight, divide_up(a.width, 4) * sizeof(float4));
-        take_turn();
-        const int64_t token = a.tokens ? a.tokens[blockIdx.x] : blockIdx.x;
-        float4* const residual = reinterpret_cast<float4*>(a.residual + token * a.stride);
-        const int count = divide_up(a.width, 4);
+    template <class Site = OwnLaunch>
+    static INLINE void run(const Arguments& a, const Site& site = {}) {
+        constexpr uint32_t kRound = kAtOnce * kThreads;
+        const uint32_t count = divide_up(a.width, 4);
+        const auto index = [&](uint32_t first, int own) { return first + own * kThreads + threadIdx.x; };
+        const auto load = [&](float4(&to)[kAtOnce], const float* row, uint32_t first) {
+            UNROLL for (int own = 0; own < kAtOnce; ++own)
+                to[own] = reinterpret_cast<const float4*>(row)[min(index(first, own), count - 1)];
+        };
+        // The last round's values stay in registers, and most models have only one.
+        float4 values[kAtOnce], weights[kAtOnce];
+        const uint32_t last = (count - 1) / kRound * kRound;
+        load(weights, a.norm.weight, last);
+        site.take_turn();
+
+        const int64_t token = a.tokens ? a.tokens[site.block.x] : site.block.x;
+        float* const residual = a.residual + token * a.stride;
         float total = 0.0f;
-#pragma unroll 2
-        for (int i = threadIdx.x; i < count; i += kThreads) {
-            const float4 values = a.parts.add_to(residual[i], token, i);
-            if (a.parts.count) residual[i] = values;
-            total += squares(values);
+        NO_UNROLL for (uint32_t first = 0; first <= last; first += kRound) {
+            UNROLL for (int own = 0; own < kAtOnce; ++own) {
+                const uint32_t i = index(first, own);
+                values[own] = i < count ? reinterpret_cast<const float4*>(residual)[i] : float4{};
+            }
+            a.parts.add_to(values, token, [&](int own) { return min(index(first, own), count - 1); });
+            UNROLL for (int own = 0; own < kAtOnce; ++own) {
+                if (index(first, own) >= count) break;
+                if (a.parts.count) reinterpret_cast<float4*>(residual)[index(first, own)] = values[own];
+                total += squares(values[own]);
+            }
         }
         const float scale = a.norm.scale(Team<kThreads>::sum(total));
-        Half* const output = a.output + static_cast<int64_t>(blockIdx.x) * a.output_stride;
-#pragma unroll 2
-        for (int i = threadIdx.x; i < count; i += kThreads) {
-            store_activations(output, 4 * i, residual[i] * __ldg(reinterpret_cast<const float4*>(a.norm.weight) + i),
-                              scale);
+        Half* const output = a.output + static_cast<int64_t>(site.block.x) * a.output_stride;
+        NO_UNROLL for (uint32_t first = last;; first -= kRound) {
+            UNROLL for (int own = 0; own < kAtOnce; ++own) {
+                if (index(first, own) < count)
+                    store_activations(output, 4 * index(first, own), values[own] * weights[own], scale);
+            }
+            if (first == 0) break;
+            load(values, residual, first - kRound), load(weights, a.norm.weight, first - kRound);
         }
     }
 };
@@ -71,18 +91,19 @@ struct Settle : Shape {
             row[own] = row[own] * __ldg(reinterpret_cast<const float4*>(norm.weight) + i);
         });
         const float scale = norm.scale(Team<kThreads>::sum(total));
-        __syncthreads();
+        Team<kThreads>::sync();
         UNROLL for (float4& four : row)
             four = four * scale;
     }
 
-    static INLINE void run(const Arguments& a) {
+    template <class Site = OwnLaunch>
+    static INLINE void run(const Arguments& a, const Site& site = {}) {
         const int warp = warp_index();
         const float* const weight = warp == 0 ? a.norm.weight : warp == 1 ? a.main_norm.weight : a.side_norm.weight;
-        if (blockIdx.x == 0 && warp < 3 && weight) prefetch(weight, divide_up(a.width, 4) * sizeof(float4));
-        take_turn();
+        if (site.block.x == 0 && warp < 3 && weight) prefetch(weight, divide_up(a.width, 4) * sizeof(float4));
+        site.take_turn();
 
-        const int64_t token = blockIdx.x;
+        const int64_t token = site.block.x;
         float4* const residual = reinterpret_cast<float4*>(a.residual + token * a.stride);
         Row stream = {}, main = {}, side = {};
         for_each(a, [&](int own, int i) {
@@ -90,10 +111,7 @@ struct Settle : Shape {
             if (a.side) side[own] = reinterpret_cast<const float4*>(a.side + token * a.side_stride)[i];
         });
         const float gate = a.gates ? sigmoid(a.gates[token * a.gate_stride]) : 1.0f;
-#pragma unroll 2
-        for (int part = 0; part < a.main.count; ++part) {
-            for_each(a, [&](int own, int i) { main[own] = a.main.add_one(main[own], token, part, i); });
-        }
+        a.main.add_to(main, token, [&](int own) { return min(own * kThreads + threadIdx.x, (a.width - 1) / 4); });
 
         apply(a, a.main_norm, main);
         apply(a, a.side_norm, side);

@@ -226,7 +226,7 @@ impl Stream {
     }
 
     /// `arguments` is the kernel's one parameter.
-    pub fn launch<A>(&self, launch: &Launch, arguments: &A) -> Result<()> {
+    pub fn launch<A: ?Sized>(&self, launch: &Launch, arguments: &A) -> Result<()> {
         use sys::{CUlaunchAttributeID as Id, CUlaunchAttributeValue as Value};
         let flag = |id, value| sys::CUlaunchAttribute { id, pad: [0; 4], value };
         let mut attributes = Vec::new();

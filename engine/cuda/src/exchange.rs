@@ -5,8 +5,6 @@ use kiln_abi::{Candidate, MAX_TOP};
 use kiln_model::{Capacity, Chunk};
 
 use crate::driver::HostMemory;
-use crate::kernels::Kernels;
-use crate::model::Model;
 
 /// A token's sequence, position and id, padded.
 pub type Token = [u32; 4];
@@ -15,24 +13,16 @@ pub type Token = [u32; 4];
 pub struct Exchange {
     pub tokens: HostMemory<Token>,
     pub outputs: HostMemory<u32>,
-    /// By row, then by stretch of the vocabulary: a token and the bits of its logit.
-    pub best: HostMemory<[u32; 2]>,
-    pub stretches: usize,
-    stretch: usize,
-    vocabulary: usize,
+    /// The bits of all rows' logits, and then their tokens.
+    pub best: HostMemory<u32>,
 }
 
 impl Exchange {
-    pub fn new(model: &Model, capacity: Capacity, kernels: &Kernels) -> Result<Self> {
-        let stretch = kernels.get("top")?.shape.rows as usize;
-        let stretches = model.vocabulary.div_ceil(stretch);
+    pub fn new(capacity: Capacity) -> Result<Self> {
         Ok(Self {
             tokens: HostMemory::new(capacity.tokens)?,
             outputs: HostMemory::new(capacity.outputs)?,
-            best: HostMemory::new(capacity.outputs * stretches * MAX_TOP as usize)?,
-            vocabulary: model.vocabulary,
-            stretches,
-            stretch,
+            best: HostMemory::new(2 * capacity.outputs * MAX_TOP as usize)?,
         })
     }
 
@@ -41,12 +31,12 @@ impl Exchange {
         self.outputs.get_mut()[..chunk.outputs.len()].copy_from_slice(&chunk.outputs);
     }
 
-    /// The best `top` of each stretch of a row. The last stretch may have fewer.
-    pub fn candidates(&self, row: usize, top: usize) -> impl Iterator<Item = Candidate> {
-        let whole = self.stretches - 1;
-        let count = whole * top + top.min(self.vocabulary - whole * self.stretch);
-        let entries = &self.best.get()[row * self.stretches * top..][..count];
-        entries.iter().map(|&[token, bits]| Candidate { token, logit: f32::from_bits(bits) })
+    /// The best `top` of each of `rows` rows.
+    pub fn candidates(&self, rows: usize, top: usize) -> impl Iterator<Item = impl Iterator<Item = Candidate>> {
+        let (logits, tokens) = self.best.get().split_at(rows * top);
+        logits.chunks(top).zip(tokens.chunks(top)).map(|(logits, tokens)| {
+            logits.iter().zip(tokens).map(|(&bits, &token)| Candidate { token, logit: f32::from_bits(bits) })
+        })
     }
 }
 

@@ -37,37 +37,50 @@ pub struct Kernel {
     launches: AtomicU64,
 }
 
-pub struct Kernels(BTreeMap<String, Kernel>);
+pub struct Kernels {
+    kernels: BTreeMap<String, Kernel>,
+    constants: BTreeMap<String, u32>,
+}
 
 impl Kernels {
     pub fn linked(device: &Device) -> Result<Self> {
         // SAFETY: the builder's table is static, and is read no further than its end.
         let table = (0..).map(|index| unsafe { &*(&raw const kiln_modules).cast::<LinkedModule>().add(index) });
-        let mut kernels = BTreeMap::new();
+        let (mut kernels, mut constants) = (BTreeMap::new(), BTreeMap::new());
+        let damaged = |error| Error::new(ErrorKind::Fault, error);
         for module in table.take_while(|module| !module.name.is_null()) {
             let cubin = Arc::new(Cubin {
                 name: unsafe { CStr::from_ptr(module.name) }.to_string_lossy().into(),
                 bytes: unsafe { std::slice::from_raw_parts(module.cubin, module.bytes) },
                 loaded: Mutex::default(),
             });
-            let declared = kiln_cubin::kernels(cubin.bytes).map_err(|error| Error::new(ErrorKind::Fault, error))?;
-            for kiln_cubin::Kernel { name, mut shape } in declared {
+            constants.extend(kiln_cubin::constants(cubin.bytes).map_err(damaged)?);
+            for kiln_cubin::Kernel { name, mut shape } in kiln_cubin::kernels(cubin.bytes).map_err(damaged)? {
                 shape.overlaps &= device.can_overlap;
                 let (function, launches) = Default::default();
                 kernels.insert(name.clone(), Kernel { shape, name, cubin: cubin.clone(), function, launches });
             }
         }
-        Ok(Self(kernels))
+        Ok(Self { kernels, constants })
     }
 
     pub fn get(&self, name: &str) -> Result<&Kernel> {
         let missing = || Error::new(ErrorKind::Fault, format_args!("the variant lacks the kernel {name}"));
-        Ok(self.0.get(name).ok_or_else(missing)?)
+        Ok(self.kernels.get(name).ok_or_else(missing)?)
+    }
+
+    pub fn constant(&self, name: &str) -> Result<usize> {
+        let missing = || Error::new(ErrorKind::Fault, format_args!("the variant lacks the constant {name}"));
+        Ok(self.find_constant(name).ok_or_else(missing)?)
+    }
+
+    pub fn find_constant(&self, name: &str) -> Option<usize> {
+        self.constants.get(name).map(|&value| value as usize)
     }
 
     /// The kernels whose names start so.
     pub fn family(&self, prefix: String) -> impl Iterator<Item = &Kernel> {
-        self.0
+        self.kernels
             .range(prefix.clone()..)
             .map(|(_, kernel)| kernel)
             .take_while(move |kernel| kernel.name.starts_with(&prefix))
@@ -79,7 +92,7 @@ impl Kernels {
             name: kernel.name.clone(),
             launches: kernel.launches.load(Ordering::Relaxed),
         };
-        self.0.values().map(describe).collect()
+        self.kernels.values().map(describe).collect()
     }
 }
 
@@ -100,7 +113,7 @@ impl Kernel {
 
     /// For blocks that wait on each other, at most one for each SM. Alone on the card they all get an SM in the end.
     /// On a shared one the driver must see to it, which keeps the launch from starting early.
-    pub fn launch_together<A>(
+    pub fn launch_together<A: ?Sized>(
         &self,
         stream: &Stream,
         device: &Device,
@@ -111,7 +124,14 @@ impl Kernel {
         self.start(stream, grid, bytes, device.needs_cooperation, arguments)
     }
 
-    fn start<A>(&self, stream: &Stream, grid: [usize; 3], bytes: usize, together: bool, arguments: &A) -> Result<()> {
+    fn start<A: ?Sized>(
+        &self,
+        stream: &Stream,
+        grid: [usize; 3],
+        bytes: usize,
+        together: bool,
+        arguments: &A,
+    ) -> Result<()> {
         self.launches.fetch_add(1, Ordering::Relaxed);
         let Shape { threads, overlaps, .. } = self.shape;
         let (grid, shared_bytes) = (grid.map(|blocks| blocks as u32), bytes as u32);

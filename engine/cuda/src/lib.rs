@@ -14,7 +14,6 @@ mod pass;
 mod scratch;
 mod upload;
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::Range;
 
@@ -42,7 +41,7 @@ pub struct Cuda {
     /// Decode steps, by their tokens, their outputs and their candidates, and by the steps of the model that they run.
     graphs: HashMap<([usize; 3], Range<usize>), Graph>,
     stream: Stream,
-    chain: RefCell<Chain>,
+    chain: Option<Chain>,
     kernels: Kernels,
     model: Model,
     scratch: Scratch,
@@ -72,10 +71,10 @@ impl Load for Cuda {
         let uploader = Uploader::new(staging);
         uploader.run(&jobs, &gguf, &device, &kernels)?;
         let uploader = model.steps.iter().any(|step| !step.streamed.is_empty()).then_some(uploader);
-        let exchange = Exchange::new(&model, scratch.capacity, &kernels)?;
+        let exchange = Exchange::new(scratch.capacity)?;
         let table = model.layer_inputs.as_ref().map(|inputs| &inputs.table);
         let lookup = table.map(|table| Lookup::new(table, scratch.capacity.tokens)).transpose()?;
-        let (graphs, chain, logits) = Default::default();
+        let (chain, (graphs, logits)) = (Chain::new(&kernels)?, Default::default());
         Ok(Self {
             graphs,
             stream,
@@ -105,7 +104,7 @@ impl Executor for Cuda {
         if let Some((lookup, inputs)) = self.lookup.as_mut().zip(self.model.layer_inputs_in(&chunk.steps)) {
             lookup.bring(&self.gguf, &inputs.table, chunk, &self.kernels, &self.stream)?;
         }
-        self.chain.take(); // A failed pass may have left one.
+        self.chain.iter().for_each(Chain::clear); // A failed pass may have left steps.
         if chunk.steps.start > 0 {
             Pass::new(self, chunk)?.take_stream()?;
         }
@@ -139,7 +138,7 @@ impl Cuda {
     fn collect(&mut self, count: usize, rows: &mut Rows) -> Result<()> {
         self.stream.synchronize()?;
         if rows.top() > 0 {
-            (0..count).for_each(|row| rows.push_candidates(self.exchange.candidates(row, rows.top())));
+            self.exchange.candidates(count, rows.top()).for_each(|row| rows.push_candidates(row));
         } else if count > 0 {
             let stride = self.model.output.rows();
             self.logits.resize(count * stride, 0.0);

@@ -1,6 +1,6 @@
 //! The buffers on the card that a pass works in.
 
-use kiln_abi::Hold;
+use kiln_abi::{Hold, MAX_TOP};
 use kiln_model::Capacity;
 use kiln_model::plan::MAX_EXPERTS;
 
@@ -49,6 +49,8 @@ pub struct Scratch {
     pub slot_scores: Address,
     pub block_slots: Address,
     pub moves: Address,
+    /// What each round of finding the best candidates leaves for the next.
+    pub contenders: Address,
 }
 
 /// How many values a block needs in each buffer, for each token.
@@ -155,6 +157,9 @@ impl Scratch {
             slot_scores: arena.reserve("slot_scores", 4 * most(|needs| needs.experts)),
             block_slots: arena.reserve("block_slots", 4 * picks),
             moves: arena.reserve("moves", 4 * (1 + 2 * MAX_EXPERTS)),
+            // A round keeps a sixteenth at most, and a whole share for its last stretch.
+            contenders: arena
+                .reserve("contenders", 8 * capacity.outputs * (model.vocabulary / 15 + 4 * MAX_TOP as usize)),
             capacity,
             sums_room,
         }

@@ -6,7 +6,7 @@
 mod limits;
 
 use anyhow::{Context, Result};
-use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
+use object::{File, Object, ObjectSection, ObjectSymbol, SectionKind, Symbol, SymbolKind};
 
 pub use limits::Limits;
 
@@ -16,7 +16,7 @@ pub struct Shape {
     pub threads: u32,
     /// The most dynamic shared memory that a launch may ask for.
     pub shared_bytes: u32,
-    /// What one block covers. Kernels that are not tiled so pass other sizes here, marked "For the host".
+    /// What one block covers.
     pub rows: u32,
     pub tokens: u32,
     /// Whether it waits for its predecessor by itself, so that it may be launched before that has finished.
@@ -31,13 +31,10 @@ pub struct Kernel {
 
 /// The kernels of a cubin, in the order of their names. One that declares no shape is an error.
 pub fn kernels(cubin: &[u8]) -> Result<Vec<Kernel>> {
-    let file = object::File::parse(cubin).context("the cubin is damaged")?;
+    let file = File::parse(cubin).context("the cubin is damaged")?;
     let shape_of = |name: &str| {
-        let symbol = file.symbol_by_name(&format!("{name}_shape"))?;
-        let section = file.section_by_index(symbol.section_index()?).ok()?;
-        let bytes = section.data_range(symbol.address(), symbol.size()).ok()??;
-        let words = <[[u8; 4]; 5]>::try_from(bytes.as_chunks().0).ok()?;
-        let [threads, shared_bytes, rows, tokens, overlaps] = words.map(u32::from_le_bytes);
+        let [threads, shared_bytes, rows, tokens, overlaps] =
+            words(&file, file.symbol_by_name(&format!("{name}_shape"))?)?;
         Some(Shape { threads, shared_bytes, rows, tokens, overlaps: overlaps != 0 })
     };
     let mut kernels = Vec::new();
@@ -50,4 +47,23 @@ pub fn kernels(cubin: &[u8]) -> Result<Vec<Kernel>> {
     }
     kernels.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(kernels)
+}
+
+/// The numbers that a cubin declares with `CONSTANT`, by name.
+pub fn constants(cubin: &[u8]) -> Result<Vec<(String, u32)>> {
+    let file = File::parse(cubin).context("the cubin is damaged")?;
+    let constant = |symbol: Symbol| {
+        let name = symbol.name().ok()?.strip_suffix("_constant")?;
+        words(&file, symbol).map(|[value]| (name.into(), value))
+    };
+    Ok(file.symbols().filter_map(constant).collect())
+}
+
+fn words<const COUNT: usize>(file: &File, symbol: Symbol) -> Option<[u32; COUNT]> {
+    let section = file.section_by_index(symbol.section_index()?).ok()?;
+    if section.kind() == SectionKind::UninitializedData {
+        return Some([0; COUNT]);
+    }
+    let bytes = section.data_range(symbol.address(), symbol.size()).ok()??;
+    Some(<[[u8; 4]; COUNT]>::try_from(bytes.as_chunks().0).ok()?.map(u32::from_le_bytes))
 }

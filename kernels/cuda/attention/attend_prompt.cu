@@ -74,7 +74,7 @@ struct AttendPrompt : Shape {
         const int warp_first = layer.first_seen_by(position_of(warp_start));
         const int skipped = layer.first_seen_by(position_of(block_start)) / kPositions;
         const int rounds = position_of(block_start + kRows - 1) / kPositions + 1 - skipped;
-        const Ring<Size> ring = layer.pages_from<Size>(skipped * kPages, a.place.sequence, kv_head);
+        const CacheRing<Size> ring = layer.pages_from<Size>(skipped * kPages, a.place.sequence, kv_head);
         const auto cached = [&](int round) { return ring + (skipped + round) * kPages; };
         const auto add = [&](int round, const void* stage, auto go_on) {
             const int first = (skipped + round) * kPositions;

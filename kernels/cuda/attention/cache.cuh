@@ -60,11 +60,11 @@ struct Page<kLatent> : KeyPage<kLatent> {
 
 // One head's pages, from a given one on. Under a window there are few, and they are used in a ring.
 template <int Size>
-struct Ring {
+struct CacheRing {
     Page<Size>* pages;
     uint32_t count, skipped;
 
-    INLINE Ring(Page<Size>* pages, uint32_t count, uint32_t first)
+    INLINE CacheRing(Page<Size>* pages, uint32_t count, uint32_t first)
         : pages(pages), count(count), skipped(first - first % count) {}
 
     // `page` is less than once around from the first.

@@ -42,9 +42,9 @@ struct Layer {
     int output_head_stride, output_stride;
 
     template <int Size>
-    INLINE Ring<Size> pages_from(int page, int sequence, int kv_head) const {
+    INLINE CacheRing<Size> pages_from(int page, int sequence, int kv_head) const {
         const int64_t head = sequence * kv_heads + kv_head;
-        return Ring<Size>(static_cast<Page<Size>*>(cache) + head * pages, pages, page);
+        return CacheRing<Size>(static_cast<Page<Size>*>(cache) + head * pages, pages, page);
     }
 
     INLINE int first_seen_by(int position) const { return max(0, position - window + 1); }

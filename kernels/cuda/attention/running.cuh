@@ -28,12 +28,13 @@ struct RunningAttention : Softmax<Own> {
             for (int half = 0; half < 2 * kSteps; ++half) queries[i][half / 2][half % 2] = query[4 * half];
     }
 
-    // Takes in pages whose first position is `first`. Query `i` sees `window` positions, up to `last[i]`.
-    template <int Pages>
+    // Takes in pages whose first position is `first`. Query `i` sees `window` positions, up to `last[i]`. A page in
+    // slow memory is loaded whole and `Early`.
+    template <int Pages, bool Early = false>
     INLINE void add(const Page<Size>* pages, int first, const int (&last)[Own], int window) {
         float scores[2 * Pages][4] = {};
         uint4 early_keys[kSteps], early_values[kSteps];
-        if constexpr (Own == 1) {
+        if constexpr (Early) {
             static_assert(Pages == 1);
             UNROLL for (int step = 0; step < kSteps; ++step)
                 early_keys[step] = pages->keys_at(first_step + step);
@@ -49,7 +50,7 @@ struct RunningAttention : Softmax<Own> {
                                      {queries[0][step][1]},
                                      {queries[Own - 1][step][1]}}};
             UNROLL for (int page = 0; page < Pages; ++page) {
-                const uint4 keys = Own == 1 ? early_keys[step] : pages[page].keys_at(first_step + step);
+                const uint4 keys = Early ? early_keys[step] : pages[page].keys_at(first_step + step);
                 mma(scores[2 * page], query, keys.x, keys.y);
                 mma(scores[2 * page + 1], query, keys.z, keys.w);
             }
@@ -64,12 +65,11 @@ struct RunningAttention : Softmax<Own> {
         UNROLL for (int page = 0; page < Pages; ++page) {
             UNROLL for (int step = 0; step < kSteps; ++step) {
                 const Pair front = {powers[0][2 * page]}, back = {powers[0][2 * page + 1]};
+                const uint4 values = Early ? early_values[step] : pages[page].values_at(first_step + step);
                 if constexpr (Own == 1) {
-                    const uint4 values = early_values[step];
                     mma(sums[step], {{front, {0}, back, {0}}}, values.x, values.y);
                     mma(sums[step], {{{0}, front, {0}, back}}, values.z, values.w);
                 } else {
-                    const uint4 values = pages[page].values_at(first_step + step);
                     const Fragment shares = {{front, {powers[1][2 * page]}, back, {powers[1][2 * page + 1]}}};
                     mma(sums[2 * step], shares, values.x, values.y);
                     mma(sums[2 * step + 1], shares, values.z, values.w);
@@ -112,7 +112,7 @@ struct RunningAttention {
         return fmaf(a[1].y, b1.y, fmaf(a[1].x, b1.x, fmaf(a[0].y, b0.y, fmaf(a[0].x, b0.x, sum))));
     }
 
-    template <int Pages>
+    template <int Pages, bool = false>
     INLINE void add(const Page<Size>* pages, int first, const int (&last)[1], int window) {
         NO_UNROLL for (const Page<Size>* page = pages; page < pages + Pages; ++page, first += kPagePositions) {
             float scores[2] = {};

@@ -10,10 +10,16 @@ struct DeltaStep : Shape {
         int first_token, padding;
     };
 
-    static INLINE void run(const Arguments& a) {
-        __shared__ float4 mixed[4 * 32], result[32];  // The query, the key and the updates.
+    struct Shared {
+        float4 mixed[4 * 32];  // The query, the key and the updates.
+        float4 result[32];
+    };
+
+    template <class Site = OwnLaunch>
+    static INLINE void run(const Arguments& a, const Site& site = {}) {
+        auto& [mixed, result] = site.template shared<Shared>();
         const Net& net = a.net;
-        const int head = blockIdx.x, token = a.first_token + blockIdx.y, pair = threadIdx.x / Columns::kLanes;
+        const int head = site.block.x, token = a.first_token + site.block.y, pair = threadIdx.x / Columns::kLanes;
         const int warp = warp_index();
         const int slot = warp == 0 ? net.query_slot(head) : warp == 1 ? net.key_slot(head) : net.value_slot(head);
         const Place place = net.places[token];
@@ -26,19 +32,19 @@ struct DeltaStep : Shape {
             prefetch(warp == 0 ? net.norm.weight : net.decay_rates + head / 4 * 4,
                      warp == 0 ? kHeadSize * sizeof(float) : 16);
         }
-        take_turn();
+        site.take_turn();
 
         if (warp < 3) {
             net.mix(token, place, 0, slot, mixed + 32 * warp);
             // The heads that share a key write the same values, to a tap that none of them reads.
             net.remember(token, place, slot);
         }
-        __syncthreads();
+        Team<kThreads>::sync();
         const Update update = reinterpret_cast<const Update*>(mixed + 64)[pair];
         const float2 two = Columns::add_up(columns.advance(mixed, mixed + 32, update));
         if (Columns::lane() == 0) reinterpret_cast<float2*>(result)[pair] = two;
         columns.store();
-        __syncthreads();
+        Team<kThreads>::sync();
         if (warp == 0) net.finish(token, head, result);
     }
 };

@@ -3,11 +3,11 @@
 #include "weights/kernels.cuh"
 #include "weights/quantized.cuh"
 
-__device__ const Codebook<11, 8> kCodebook = {
+__device__ const Codebook<11, 8> kIq1MBook = {
 #include "../../codebooks/iq1.inc"
 };
 
-struct IQ1_M : Quantized<TernaryEntries<kCodebook, true>, GroupScales<16, Odd<3>>> {
+struct IQ1_M : Quantized<TernaryEntries<kIq1MBook, true>, GroupScales<16, Odd<3>>> {
     static constexpr int kBlockValues = 256, kBlockBytes = 56;
     static INLINE uint32_t unit(const uint8_t* block) {
         return block[49] >> 4 | block[51] >> 4 << 4 | block[53] >> 4 << 8 | block[55] >> 4 << 12;

@@ -3,7 +3,7 @@
 #include "weights/kernels.cuh"
 #include "weights/quantized.cuh"
 
-__device__ const Codebook<11, 8> kCodebook = {
+__device__ const Codebook<11, 8> kIq1SBook = {
 #include "../../codebooks/iq1.inc"
 };
 
@@ -24,7 +24,7 @@ struct ShiftedScales : GroupScales<32, Odd<3>> {
     }
 };
 
-struct IQ1_S : Quantized<TernaryEntries<kCodebook, false>, ShiftedScales> {
+struct IQ1_S : Quantized<TernaryEntries<kIq1SBook, false>, ShiftedScales> {
     static constexpr int kBlockValues = 256, kBlockBytes = 50;
     static INLINE uint32_t entry(const uint8_t* block, int i) {
         return block[2 + i / 8] | (half_at(block, 34 + i / 32 * 2) >> i / 8 % 4 * 3 & 7) << 8;

@@ -3,11 +3,11 @@
 #include "weights/kernels.cuh"
 #include "weights/quantized.cuh"
 
-__device__ const Codebook<10, 8> kCodebook = {
+__device__ const Codebook<10, 8> kIq2SBook = {
 #include "../../codebooks/iq2_s.inc"
 };
 
-struct IQ2_S : Quantized<SignedEntries<kCodebook, 3>, GroupScales<16, Odd<4>>> {
+struct IQ2_S : Quantized<SignedEntries<kIq2SBook, 3>, GroupScales<16, Odd<4>>> {
     static constexpr int kBlockValues = 256, kBlockBytes = 82;
     static INLINE uint32_t entry(const uint8_t* block, int i) {
         return block[2 + i / 8] | field<2, 1>(block + 66, i / 8) << 8;

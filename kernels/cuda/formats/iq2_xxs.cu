@@ -3,11 +3,11 @@
 #include "weights/kernels.cuh"
 #include "weights/quantized.cuh"
 
-__device__ const Codebook<8, 8> kCodebook = {
+__device__ const Codebook<8, 8> kIq2XxsBook = {
 #include "../../codebooks/iq2_xxs.inc"
 };
 
-struct IQ2_XXS : Quantized<SignedEntries<kCodebook, 3>, GroupScales<32, Odd<4>>> {
+struct IQ2_XXS : Quantized<SignedEntries<kIq2XxsBook, 3>, GroupScales<32, Odd<4>>> {
     static constexpr int kBlockValues = 256, kBlockBytes = 66;
     static INLINE uint32_t entry(const uint8_t* block, int i) { return block[2 + i / 32 * 8 + i / 8 % 4]; }
     static INLINE uint32_t signs(const uint8_t* block, int i) {

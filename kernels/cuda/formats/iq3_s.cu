@@ -3,11 +3,11 @@
 #include "weights/kernels.cuh"
 #include "weights/quantized.cuh"
 
-__device__ const Codebook<9, 4> kCodebook = {
+__device__ const Codebook<9, 4> kIq3SBook = {
 #include "../../codebooks/iq3_s.inc"
 };
 
-struct IQ3_S : Quantized<SignedEntries<kCodebook, 0>, GroupScales<32, Odd<4>>> {
+struct IQ3_S : Quantized<SignedEntries<kIq3SBook, 0>, GroupScales<32, Odd<4>>> {
     static constexpr int kBlockValues = 256, kBlockBytes = 110;
     static INLINE uint32_t entry(const uint8_t* block, int i) {
         return block[2 + i / 4] | field<1, 1>(block + 66, i / 4) << 8;

@@ -3,11 +3,11 @@
 #include "weights/kernels.cuh"
 #include "weights/quantized.cuh"
 
-__device__ const Codebook<8, 4> kCodebook = {
+__device__ const Codebook<8, 4> kIq3XxsBook = {
 #include "../../codebooks/iq3_xxs.inc"
 };
 
-struct IQ3_XXS : Quantized<SignedEntries<kCodebook, 2>, GroupScales<32, Odd<4>>> {
+struct IQ3_XXS : Quantized<SignedEntries<kIq3XxsBook, 2>, GroupScales<32, Odd<4>>> {
     static constexpr int kBlockValues = 256, kBlockBytes = 98;
     static INLINE uint32_t entry(const uint8_t* block, int i) { return block[2 + i / 4]; }
     static INLINE uint32_t signs(const uint8_t* block, int i) {

@@ -6,6 +6,11 @@
 
 INLINE uint32_t shared_address(const void* pointer) { return static_cast<uint32_t>(__cvta_generic_to_shared(pointer)); }
 
+template <class T>
+INLINE T* at_shared_address(uint32_t address) {
+    return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 // A warp asks for `bytes` (a multiple of 16) of one tensor to be brought into L2.
 INLINE void prefetch(const void* from, int bytes) {
     const size_t address = __cvta_generic_to_global(from);
@@ -15,6 +20,14 @@ INLINE void prefetch(const void* from, int bytes) {
     NO_UNROLL for (int at = 128 * lane_index(); at < bytes; at += 128 * 32)
         asm volatile("prefetch.global.L2 [%0];" ::"l"(address + at));
 #endif
+}
+
+// No other thread adds there. The atomic only spares the wait for a load.
+INLINE void store_or_add(float* to, float value, bool adds) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %2, 0; @p red.global.add.f32 [%0], %1; @!p st.global.f32 [%0], %1;}" ::"l"(
+            __cvta_generic_to_global(to)),
+        "f"(value), "r"(uint32_t{adds}));
 }
 
 // Where 16 bytes come from. If they are not `needed`, zeros may take their place, which spares L2.
@@ -38,6 +51,8 @@ INLINE void start_copy(uint4* to, Origin from) {
                  "l"(__cvta_generic_to_global(from.at)), "r"(from.needed ? 16 : 0)
                  : "memory");
 }
+
+INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 template <int Chunks, int Ahead, class From, class To, class Also, class Use>
 INLINE void pipeline(int count, From from, To to, Also also, Use use) {

@@ -23,6 +23,20 @@ INLINE void take_turn() {
     release_successor();
 }
 
+// Where a block of work runs. Work that reaches its block, its shared memory and its turn through a site can also be a
+// step of a chain (chain/site.cuh).
+struct OwnLaunch {
+    const uint3 block = blockIdx, grid = gridDim;
+
+    template <class Shared>
+    INLINE Shared& shared() const {
+        __shared__ Shared memory;
+        return memory;
+    }
+
+    INLINE void take_turn() const { ::take_turn(); }
+};
+
 // A sibling has its predecessor's input and an output of its own, so the two may run side by side. It waits only at
 // its end, so that its successor finds both done.
 struct Turn {

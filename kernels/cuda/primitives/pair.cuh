@@ -65,7 +65,9 @@ struct Pair {
     uint32_t bits;
 
     static INLINE Pair from_halves(uint32_t halves) { return {halves}; }
-    static INLINE Pair power_of_two(int value) { return {0x00010001u * ((14 + __ffs(value)) << 10)}; }
+    static INLINE Pair power_of_two(int value) {
+        return {0x00010001u * ((__float_as_uint(value) >> 13) - (112 << 10))};
+    }
     static INLINE uint32_t carrier(int at) { return 0x00010001u * ((25 - at) << 10); }
     static INLINE Pair integers(uint32_t carried, int at, int zero) {
         Pair out;

@@ -26,6 +26,11 @@ INLINE float sum_lanes(float value) {
     return value;
 }
 
+template <class T>
+INLINE T from_lane(T value, uint32_t lane) {
+    return __shfl_sync(kAllLanes, value, lane);
+}
+
 template <int Lanes>
 INLINE float max_lanes(float value) {
     UNROLL for (int gap = 1; gap < Lanes; gap *= 2)
@@ -42,7 +47,7 @@ INLINE float trade(float first, float second, int gap) {
 // A barrier for the `Warps` warps that give the same small number.
 template <int Warps>
 INLINE void meet(int number) {
-    asm volatile("bar.sync %0, %1;" ::"r"(number + 1), "n"(32 * Warps) : "memory");
+    asm volatile("bar.sync %0, %1;" ::"r"(number + 3), "n"(32 * Warps) : "memory");
 }
 
 INLINE uint32_t highest_of_warp(uint32_t value) {
@@ -55,12 +60,33 @@ INLINE uint32_t highest_of_warp(uint32_t value) {
 #endif
 }
 
-// The first warps of a block.
+// Four warps at a time change how many registers each of their threads has, where the architecture can.
+template <int Registers, bool More>
+INLINE void keep_registers() {
+#if HAS_WARPGROUPS
+    if (More) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+    else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+#endif
+}
+
+// The first warps of a block. Each of the two sizes has a barrier of its own.
 template <int Threads>
 struct Team {
     static constexpr int kThreads = Threads;
 
-    static INLINE void sync() { asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory"); }
+    static_assert(Threads == 256 || Threads == 512);
+
+    static INLINE void sync() { asm volatile("bar.sync %0, %1;" ::"n"(Threads / 256), "n"(Threads) : "memory"); }
+
+    // A barrier that counts the threads for which something holds.
+    static INLINE uint32_t count(bool holds) {
+        uint32_t total;
+        asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; bar.red.popc.u32 %0, %2, %3, p;}"
+                     : "=r"(total)
+                     : "r"(uint32_t{holds}), "n"(Threads / 256), "n"(Threads)
+                     : "memory");
+        return total;
+    }
 
     // A barrier must come between two of these.
     static INLINE float sum(float value) {

@@ -9,7 +9,7 @@
 // Defaults, for codes to override.
 struct PlainCodes {
     static constexpr bool kHasSigns = false;
-    static constexpr int kTableBytes = 0;  // Of shared memory, which `load_table()` fills.
+    static constexpr int kTableBytes = 0;  // Of shared memory, which `load_table(threads)` fills.
 };
 
 // `Format::code(block, i)` as it is, in 2 to 8 bits. Those beyond a power of two lie apart.

@@ -7,16 +7,12 @@
 // What a warp takes at a time: a tile, or half of one that is too large for its registers and has no head.
 template <class Format>
 struct Item {
-    using Of = Format;
     static constexpr int kPerTile = sizeof(Format) > 5000 ? 2 : 1, kOwnSlices = kSlices / kPerTile;
     static constexpr int kBytes = sizeof(Format) / kPerTile, kColumns = kTileColumns / kPerTile;
 
-    // For a quad's two rows. `input_sums` has the sum of each 16 values of `input`.
+    // A lane's terms of its quad's two rows. `input_sums` has the sum of each 16 values of `input`.
     static INLINE float2 dot(const uint8_t* weights, const Half* input, const float* input_sums);
 };
-
-template <class Format>
-__device__ Item<Format> item_of(Format*);
 
 #if HAS_TENSOR_CORES
 
@@ -44,8 +40,7 @@ INLINE float2 Item<Format>::dot(const uint8_t* weights, const Half* input, const
         }
         if (step / kSteps == lane_in_quad()) by_step[step % kSteps] = {sums[step / 2 % 2], sums[2 + step / 2 % 2]};
     }
-    const float2 rows = Format::weigh(scales, by_step, input_sums + kSteps * lane_in_quad());
-    return {sum_lanes<4>(rows.x), sum_lanes<4>(rows.y)};
+    return Format::weigh(scales, by_step, input_sums + kSteps * lane_in_quad());
 }
 
 #else
@@ -63,7 +58,7 @@ INLINE float2 Item<Format>::dot(const uint8_t* weights, const Half* input, const
         const Pair values = Format::decode(slices[pair / 16], pair % 16);
         sums[pair % 2] = fmaf(values.y, x.y, fmaf(values.x, x.x, sums[pair % 2]));
     }
-    return {sum_lanes<4>(sums[0]), sum_lanes<4>(sums[1])};
+    return {sums[0], sums[1]};
 }
 
 #endif

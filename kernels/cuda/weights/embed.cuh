@@ -22,7 +22,7 @@ struct Embed : Shape {
     };
 
     static INLINE void run(const Arguments& a) {
-        load_tables<Format>();
+        load_tables<Format, kThreads>();
         take_turn();
         __syncthreads();
         const Token token = a.tokens[blockIdx.x];

@@ -14,6 +14,22 @@ struct Codebook {
     alignas(16) uint16_t quads[kQuads];
 };
 
+template <int Bytes>
+INLINE void* table_room() {
+    __shared__ uint4 room[Bytes / 16];
+    return room;
+}
+
+// In a kernel that takes several formats in turn, their tables share room of this size.
+#ifndef COMMON_TABLE_BYTES
+#define COMMON_TABLE_BYTES 0
+#endif
+
+template <class Table>
+INLINE Table& shared_table() {
+    return *static_cast<Table*>(table_room<larger(sizeof(Table), COMMON_TABLE_BYTES)>());
+}
+
 INLINE int quad_of(int pair) { return pair / 4 * 2 + pair % 2; }
 INLINE int first_pair_of(int quad) { return quad / 2 * 4 + quad % 2; }
 
@@ -98,15 +114,12 @@ struct SignedEntries {
     static INLINE int first_bit(int) { return FractionBits; }
 
     // A byte for each magnitude.
-    static INLINE auto& table() {
-        alignas(16) __shared__ uint32_t quads[Book.kQuads];
-        return quads;
-    }
+    static INLINE auto& table() { return shared_table<uint32_t[Book.kQuads]>(); }
 
-    static INLINE void load_table() {
+    static INLINE void load_table(int threads) {
         const uint2 levels = *reinterpret_cast<const uint2*>(Book.levels);
         const auto widened = [&](uint32_t nibbles) { return permute(levels.x, levels.y, nibbles); };
-        NO_UNROLL for (int i = threadIdx.x; i < Book.kQuads / 4; i += blockDim.x) {
+        NO_UNROLL for (int i = threadIdx.x; i < Book.kQuads / 4; i += threads) {
             const uint2 four = reinterpret_cast<const uint2*>(Book.quads)[i];
             reinterpret_cast<uint4*>(table())[i] = {widened(four.x), widened(four.x >> 16), widened(four.y),
                                                     widened(four.y >> 16)};
@@ -155,13 +168,10 @@ struct TernaryEntries : PlainCodes {
     static INLINE int first_bit(int) { return 3; }
 
     // As the codebook has them: with a byte for each value, it would crowd shared memory.
-    static INLINE auto& table() {
-        alignas(16) __shared__ uint16_t quads[Book.kQuads];
-        return quads;
-    }
+    static INLINE auto& table() { return shared_table<uint16_t[Book.kQuads]>(); }
 
-    static INLINE void load_table() {
-        NO_UNROLL for (int i = threadIdx.x; i < kTableBytes / 16; i += blockDim.x) {
+    static INLINE void load_table(int threads) {
+        NO_UNROLL for (int i = threadIdx.x; i < kTableBytes / 16; i += threads) {
             reinterpret_cast<uint4*>(table())[i] = reinterpret_cast<const uint4*>(Book.quads)[i];
         }
     }

@@ -25,7 +25,7 @@ struct Feed {
     }
 
     // Asks for some slices early.
-    INLINE void ask_for(int first, int end) const {
+    INLINE void ask_for(uint32_t first, uint32_t end) const {
         const int tiles = divide_up(end, kSlices) - first / kSlices;
         UNROLL for (const Format* row : rows)
             prefetch(row + first / kSlices, tiles * sizeof(Format));

@@ -23,8 +23,17 @@
 #define MATMUL_KERNELS(Format) MATMUL_KERNEL(Format, 16, 4, 2, 2)
 #endif
 
-#define FORMAT_KERNELS(Format)              \
-    KERNEL(pack_##Format, Pack<Format>)     \
-    KERNEL(embed_##Format, Embed<Format>)   \
-    KERNEL(matvec_##Format, Matvec<Format>) \
+// A chain is one kernel for all formats.
+#if HAS_CHAINS
+#define MATVEC_KERNEL(Format)
+#else
+#define MATVEC_KERNEL(Format) KERNEL(matvec_##Format, Matvec<Format>)
+#endif
+
+#define FORMAT_KERNELS(Format)                            \
+    CONSTANT(tile_bytes_##Format, sizeof(Format))         \
+    CONSTANT(tile_items_##Format, Item<Format>::kPerTile) \
+    KERNEL(pack_##Format, Pack<Format>)                   \
+    KERNEL(embed_##Format, Embed<Format>)                 \
+    MATVEC_KERNEL(Format)                                 \
     MATMUL_KERNELS(Format)

@@ -29,7 +29,7 @@ struct Matmul : Shape {
     struct Arguments {
         const Format* tiles;
         const Half* input;
-        void* output;  // f32, or if `gated` activations, for which each tile's upper rows gate its lower ones.
+        void* output;  // As the ending has it.
         const float* bias;
         // For a stack of experts: each block's expert and the rows of output that are its tokens, or else kNoRow.
         const int *block_experts, *block_rows;
@@ -38,7 +38,7 @@ struct Matmul : Shape {
         int tokens;
         int outputs_per_input;  // How many rows of output share a row of input.
         int output_stride, split_stride;
-        int gated;
+        Ending ending;
         Turn turn;
         int heads;  // Of a stack that has no router: each token has a row of input and of output for each.
     };
@@ -51,7 +51,7 @@ struct Matmul : Shape {
         __builtin_assume(first >= 0);
         const int first_tile = (blockIdx.y * Warps + warp_index()) * RowTiles;
 
-        load_tables<Format>();
+        load_tables<Format, kThreads>();
         if (a.block_experts) a.turn.begin();
         const int expert = a.block_experts ? a.block_experts[blockIdx.x] : blockIdx.x % a.heads;
         if (expert < 0) return a.turn.end();
@@ -106,7 +106,7 @@ struct Matmul : Shape {
         product.finish();
         if (first_tile < a.row_tiles) {
             if (a.bias && blockIdx.z == 0) add_bias(a, product, expert, first_tile);
-            if (a.gated) store_gated(a, product, first_tile, output_rows);
+            if (a.ending == kGated) store_gated(a, product, first_tile, output_rows);
             else store(a, product, first_tile, output_rows);
         }
         a.turn.end();
@@ -153,8 +153,8 @@ struct Matmul : Shape {
         float* const output =
             static_cast<float*>(a.output) + static_cast<int64_t>(blockIdx.z) * a.split_stride + first_row;
         for_each(a, product, first_tile, output_rows, output, [&](float* out, int tile, float upper, float lower) {
-            out[kTileRows * tile] = upper;
-            out[kTileRows * tile + 8] = lower;
+            store_or_add(out + kTileRows * tile, upper, a.ending == kAdd);
+            store_or_add(out + kTileRows * tile + 8, lower, a.ending == kAdd);
         });
     }
 };

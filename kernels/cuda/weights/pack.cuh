@@ -9,7 +9,6 @@
 template <class Format>
 struct Pack : Shape {
     static constexpr int kThreads = 32 * kSlices;
-    static constexpr int kRows = sizeof(Format);  // For the host: the bytes of a tile.
     static constexpr int kFileBytes = kTileRows * kTileColumns / Format::kBlockValues * Format::kBlockBytes;
     static_assert(100 * sizeof(Format) <= 107 * kFileBytes, "a tile must be nearly as small as its blocks in the file");
 

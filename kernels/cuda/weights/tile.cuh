@@ -20,10 +20,10 @@ INLINE Fragment decode_step(const typename Format::Slice& slice, int step) {
     return fragment;
 }
 
-// Fills the shared tables of a format that has any. A barrier must follow.
-template <class Format>
+// The first `Threads` threads fill the shared tables of a format that has any. A barrier must follow.
+template <class Format, int Threads>
 INLINE void load_tables() {
-    if constexpr (Format::kTableBytes > 0) Format::Codes::load_table();
+    if constexpr (Format::kTableBytes > 0) Format::Codes::load_table(Threads);
 }
 
 // The column in its slice of a lane's value. Its row is `pair % 2`.

@@ -172,7 +172,7 @@ impl Placer<'_> {
 
     /// The bytes of a row of tiles.
     fn band_bytes(&self, matrix: &Matrix) -> Result<usize> {
-        let tile_bytes = self.kernels.get(&format!("pack_{}", matrix.format()))?.shape.rows as usize;
+        let tile_bytes = self.kernels.constant(&format!("tile_bytes_{}", Band::from(matrix).format()))?;
         Ok(matrix.columns().div_ceil(TILE_COLUMNS) * tile_bytes)
     }
 

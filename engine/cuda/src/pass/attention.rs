@@ -35,8 +35,8 @@ impl Pass<'_> {
         if let Some(gates_at) = block.gates_at {
             let (columns, stride) = (output.columns as u32, output.stride() as u32);
             let arguments = GateArguments { mixed, gates: parts.skip(gates_at), columns, stride };
-            let kernel = self.kernels.get("gate_heads")?;
-            kernel.launch(self.stream()?, [self.tokens(), kernel.blocks_for(output.columns), 1], &arguments)?;
+            let runs = self.kernels.get("gate_heads")?.blocks_for(output.columns);
+            self.run("gate_heads", [self.tokens(), runs, 1], arguments)?;
         }
         self.conclude(output, Input::Ready(mixed), None, post)
     }

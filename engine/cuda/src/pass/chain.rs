@@ -1,100 +1,201 @@
-//! Gathers consecutive matvecs into one launch, where the kernels can (see `kernels/cuda/weights/matvec.cuh`).
+//! Gathers consecutive steps of decoding into one launch, where the variant can (see `kernels/cuda/chain/`).
+
+use std::cell::RefCell;
+use std::mem::MaybeUninit;
 
 use anyhow::Result;
 use kiln_gguf::Format;
 
 use super::Pass;
-use super::matvec::Phase;
 use crate::driver::{Address, Stream};
-use crate::kernels::Kernel;
+use crate::kernels::Kernels;
 
-const MAX_PHASES: usize = 12;
-/// The formats that any chain takes beside its own, numbered from 1.
-const COMPANIONS: [Format; 2] = [Format::Q6_K, Format::F16];
+/// A step must leave the ring this many slots.
+const LEAST_SLOTS: usize = 4;
 
-pub const LEAST_SLOTS: usize = 3;
-/// More gain nothing, and would keep attention from starting beside the chain.
-const MAX_SLOTS: usize = 11;
+/// Arguments have padding.
+type Word = MaybeUninit<u64>;
 
-/// Matvecs that are yet to be launched.
-#[derive(Default)]
+/// What the variant's chain takes, and the steps that are yet to be launched.
 pub struct Chain {
-    phases: Vec<(Format, Phase)>,
+    pub max_tokens: usize,
+    /// The most shared memory that a step may work in.
+    pub max_work_bytes: usize,
+    least_work_bytes: usize,
+    slot_bytes: usize,
+    max_words: usize,
+    pending: RefCell<Pending>,
+}
+
+#[derive(Default)]
+struct Pending {
+    words: Vec<Word>,
     work_bytes: usize,
+    has_choice: bool,
+    /// Where its tokens' places are, and how many.
+    places: (Address, u32),
+}
+
+/// How a step is spread over the blocks.
+#[derive(Clone, Copy)]
+pub struct Jobs {
+    pub grid: [usize; 3],
+    /// Which takes the first job.
+    pub first_block: usize,
+    /// Whether the blocks wait for each other before it.
+    pub waits: bool,
+    pub work_bytes: usize,
 }
 
 #[repr(C)]
-struct Arguments {
+struct Header {
     barrier: Address,
-    phase_count: u32,
-    last_to_wait: u32,
+    places: Address,
+    tokens: u32,
     slots: u32,
-    phases: [Phase; MAX_PHASES],
+    used_words: u32,
+}
+
+#[repr(C)]
+struct Step<A> {
+    kind: u32,
+    words: u32,
+    waits: u32,
+    first_block: u32,
+    grid: [u32; 3],
+    jobs: u32,
+    arguments: A,
 }
 
 impl Chain {
-    /// The format whose kernel runs it.
-    fn format(&self) -> Option<Format> {
-        self.phases.iter().map(|phase| phase.0).min_by_key(|format| COMPANIONS.contains(format))
+    pub fn new(kernels: &Kernels) -> Result<Option<Self>> {
+        let Ok(kernel) = kernels.get("chain") else { return Ok(None) };
+        let slot_bytes = kernels.constant("chain_slot_bytes")?;
+        Ok(Some(Self {
+            max_tokens: kernels.constant("chain_tokens")?,
+            max_work_bytes: kernel.shape.shared_bytes as usize - LEAST_SLOTS * slot_bytes,
+            least_work_bytes: kernels.constant("chain_least_work_bytes")?,
+            slot_bytes,
+            max_words: kernels.constant("chain_words")?,
+            pending: RefCell::default(),
+        }))
     }
 
-    fn takes(&self, format: Format) -> bool {
-        let fits = |own| own == format || COMPANIONS.contains(&own) || COMPANIONS.contains(&format);
-        self.phases.len() < MAX_PHASES && self.format().is_none_or(fits)
+    pub fn clear(&self) {
+        self.pending.take();
     }
-}
 
-/// The bytes of a slot in the kernel's ring, or 0 where it has none and runs one phase.
-pub fn slot_bytes(kernel: &Kernel) -> usize {
-    kernel.shape.rows as usize
+    /// Whether a step with these arguments, added next, would follow a choice of experts in its launch.
+    pub fn follows_choice<A>(&self) -> bool {
+        self.has_room::<A>() && self.pending.borrow().has_choice
+    }
+
+    pub fn note_choice(&self) {
+        self.pending.borrow_mut().has_choice = true;
+    }
+
+    fn has_room<A>(&self) -> bool {
+        self.pending.borrow().words.len() + words_of::<Step<A>>() <= self.max_words
+    }
 }
 
 impl Pass<'_> {
-    /// The stream, for a launch that follows all matvecs so far.
+    /// The chain, if it takes this pass's tokens.
+    pub(super) fn chain(&self) -> Option<&Chain> {
+        self.cuda.chain.as_ref().filter(|chain| self.tokens() <= chain.max_tokens)
+    }
+
+    /// The stream, for a launch that follows all steps so far.
     pub(super) fn stream(&self) -> Result<&Stream> {
         self.launch_chain()?;
         Ok(&self.cuda.stream)
     }
 
-    /// Adds a matvec that needs `work_bytes` of shared memory.
-    pub(super) fn chain(&self, format: Format, mut phase: Phase, work_bytes: usize) -> Result<()> {
-        let kernel = self.matvec_kernel(format)?;
-        if slot_bytes(kernel) == 0 {
-            return kernel.launch_with_shared(self.stream()?, [phase.units as usize, 1, 1], work_bytes, &phase);
+    /// Has the work of a kernel done: by the chain if it can, and else by a launch.
+    pub(super) fn run<A>(&self, name: &str, grid: [usize; 3], arguments: A) -> Result<()> {
+        match self.chain_for(name) {
+            Some(chain) => {
+                self.add_step(chain, name, Jobs { grid, first_block: 0, waits: true, work_bytes: 0 }, arguments)
+            }
+            None => self.kernels.get(name)?.launch(self.stream()?, grid, &arguments),
         }
-        if !self.cuda.chain.borrow().takes(format) {
+    }
+
+    pub(super) fn chain_for(&self, name: &str) -> Option<&Chain> {
+        self.chain().filter(|_| self.kernels.find_constant(&format!("step_{name}")).is_some())
+    }
+
+    pub(super) fn items_of(&self, format: Format) -> Result<Items> {
+        let per_tile = self.kernels.constant(&format!("tile_items_{format}"))?;
+        let bytes = self.kernels.constant(&format!("tile_bytes_{format}"))? / per_tile;
+        let number = if self.cuda.chain.is_some() { self.kernels.constant(&format!("format_{format}"))? } else { 0 };
+        Ok(Items { format: number as u32, bytes: bytes as u32, per_tile })
+    }
+
+    pub(super) fn add_step<A>(&self, chain: &Chain, name: &str, jobs: Jobs, arguments: A) -> Result<()> {
+        if !chain.has_room::<A>() {
             self.launch_chain()?;
         }
-        let chain = &mut *self.cuda.chain.borrow_mut();
-        // The experts' later matrices, and later segments, can use the choice that their first made.
-        if (phase.sums_experts() || phase.waits == 0) && chain.phases.iter().any(|(_, earlier)| earlier.chooses == 1) {
-            phase.chooses = 0;
-        }
-        // The chain before may have made this one's input, so a sibling that starts a chain has to wait.
-        phase.waits |= u32::from(chain.phases.is_empty());
-        chain.phases.push((format, phase));
-        chain.work_bytes = chain.work_bytes.max(work_bytes);
+        let pending = &mut *chain.pending.borrow_mut();
+        let step = Step {
+            kind: self.kernels.constant(&format!("step_{name}"))? as u32,
+            words: words_of::<Step<A>>() as u32,
+            // A launch begins by waiting for the one before.
+            waits: (jobs.waits && !pending.words.is_empty()).into(),
+            first_block: jobs.first_block as u32,
+            grid: jobs.grid.map(|count| count as u32),
+            jobs: jobs.grid.iter().product::<usize>() as u32,
+            arguments,
+        };
+        append(&mut pending.words, step);
+        pending.places = (self.scratch.places, self.tokens().min(chain.max_tokens) as u32);
+        pending.work_bytes = pending.work_bytes.max(jobs.work_bytes);
         Ok(())
     }
 
     pub(super) fn launch_chain(&self) -> Result<()> {
-        let chain = self.cuda.chain.take();
-        let Some(own) = chain.format() else { return Ok(()) };
-        let kernel = self.matvec_kernel(own)?;
-        let room = (kernel.shape.shared_bytes as usize).saturating_sub(chain.work_bytes);
-        let slots = (room / slot_bytes(kernel)).clamp(LEAST_SLOTS, MAX_SLOTS);
-        let mut arguments = Arguments {
-            barrier: self.scratch.grid_barrier,
-            phase_count: chain.phases.len() as u32,
-            last_to_wait: chain.phases.iter().rposition(|(_, phase)| phase.waits == 1).unwrap_or(0) as u32,
-            slots: slots as u32,
-            phases: [chain.phases[0].1; MAX_PHASES],
-        };
-        for (slot, &(format, phase)) in arguments.phases.iter_mut().zip(&chain.phases) {
-            let number = [own].iter().chain(&COMPANIONS).position(|&taken| taken == format);
-            *slot = Phase { format: number.expect("the chain took it") as u32, ..phase };
+        let Some(chain) = &self.cuda.chain else { return Ok(()) };
+        let Pending { words, work_bytes, places: (places, tokens), .. } = chain.pending.take();
+        if words.is_empty() {
+            return Ok(());
         }
-        let bytes = slots * slot_bytes(kernel) + chain.work_bytes;
-        kernel.launch_together(&self.cuda.stream, self.device, [self.device.multiprocessors, 1, 1], bytes, &arguments)
+        let (kernel, work_bytes) = (self.kernels.get("chain")?, work_bytes.max(chain.least_work_bytes));
+        let slots = (kernel.shape.shared_bytes as usize - work_bytes) / chain.slot_bytes;
+        let mut arguments = Vec::new();
+        append(
+            &mut arguments,
+            Header {
+                barrier: self.scratch.grid_barrier,
+                places,
+                tokens,
+                slots: slots as u32,
+                used_words: words.len() as u32,
+            },
+        );
+        let length = arguments.len() + chain.max_words;
+        arguments.extend(words);
+        arguments.resize(length, Word::zeroed());
+        let (grid, bytes) = ([self.device.multiprocessors, 1, 1], slots * chain.slot_bytes + work_bytes);
+        kernel.launch_together(&self.cuda.stream, self.device, grid, bytes, arguments.as_slice())
     }
+}
+
+/// What a warp takes of a matrix at a time.
+#[derive(Clone, Copy)]
+pub struct Items {
+    /// Its number in the chain.
+    pub format: u32,
+    pub bytes: u32,
+    pub per_tile: usize,
+}
+
+fn words_of<T>() -> usize {
+    size_of::<T>().div_ceil(size_of::<Word>())
+}
+
+fn append<T>(words: &mut Vec<Word>, value: T) {
+    let start = words.len();
+    words.resize(start + words_of::<T>(), Word::zeroed());
+    // SAFETY: the new words hold a `T`, and may have any bytes.
+    unsafe { words[start..].as_mut_ptr().cast::<T>().write_unaligned(value) }
 }

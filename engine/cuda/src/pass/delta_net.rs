@@ -53,12 +53,10 @@ impl Pass<'_> {
         self.multiply(&block.inputs, self.stream_input(block.norm, pending)?, Output::Store(sums))?;
         let (net, heads) = (self.net(block), block.value_heads);
         let kernel = |stage: &str| self.kernels.get(&format!("delta_{stage}"));
-        let (step, mix, recur, finish) = (kernel("step")?, kernel("mix")?, kernel("recur")?, kernel("finish")?);
+        let (mix, recur, finish) = (kernel("mix")?, kernel("recur")?, kernel("finish")?);
         for (run, first_token) in self.runs() {
             match run {
-                Run::Steps(count) => {
-                    step.launch(self.stream()?, [heads, count, 1], &StepArguments { net, first_token })?
-                }
+                Run::Steps(count) => self.run("delta_step", [heads, count, 1], StepArguments { net, first_token })?,
                 Run::Prompt(Span { sequence, position, length: tokens, .. }) => {
                     let arguments = SpanArguments { net, mixed, results, sequence, position, first_token, tokens };
                     mix.launch(self.stream()?, [tokens as usize, mix.blocks_for(block.slots()), 1], &arguments)?;

@@ -131,11 +131,11 @@ impl Pass<'_> {
                     // Splits wait for each other, so there is at most one for each SM.
                     let splits = (self.device.multiprocessors / (step_blocks * count)).max(1);
                     let arguments = StepArguments { layer, partials, arrivals, first_token, appends: appends.into() };
-                    let (stream, grid) = (self.stream()?, [splits, step_blocks, count]);
-                    if splits > 1 {
-                        decode.launch_together(stream, self.device, grid, 0, &arguments)?;
+                    let (name, grid) = (format!("attend_step_{padded_size}"), [splits, step_blocks, count]);
+                    if splits > 1 && self.chain_for(&name).is_none() {
+                        decode.launch_together(self.stream()?, self.device, grid, 0, &arguments)?;
                     } else {
-                        decode.launch(stream, grid, &arguments)?;
+                        self.run(&name, grid, arguments)?;
                     }
                 }
             }

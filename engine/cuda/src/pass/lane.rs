@@ -91,6 +91,9 @@ impl Pass<'_> {
         let output = match output {
             Output::Store(sums) => matvec::Output::Store(sums),
             Output::Parts => matvec::Output::Store(self.scratch.sums),
+            Output::PartsOrStream => {
+                return self.matvec(weights, input, matvec::Output::Add, router).map(|()| Parts::NONE);
+            }
             Output::Gated(activations, stride, activation) => matvec::Output::Gated(activations, stride, activation),
         };
         self.matvec(weights, input, output, router)?;
@@ -105,9 +108,8 @@ impl Pass<'_> {
         picks: Option<Picks>,
         post: Option<Post>,
     ) -> Result<Parts> {
-        if self.lane == Lane::Single && post.is_none() {
-            let router = if let Some(Picks::Scored(router)) = picks { Some(router) } else { None };
-            return self.matvec(weights, input, matvec::Output::Add, router).map(|()| Parts::NONE);
+        if post.is_none() && !matches!(picks, Some(Picks::Sorted(..))) {
+            return self.multiply_picks(weights, input, Output::PartsOrStream, picks);
         }
         let parts = self.multiply_picks(weights, input, Output::Parts, picks)?;
         if post.is_some() { self.settle(parts, None, post) } else { Ok(parts) }

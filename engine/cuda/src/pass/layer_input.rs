@@ -54,7 +54,7 @@ impl Pass<'_> {
             looked_up_stride: inputs.table.rows.stride() as u32,
             output_stride: block.down.stride() as u32,
         };
-        self.kernels.get("gate_layer_input")?.launch(self.stream()?, [self.tokens(), 1, 1], &arguments)?;
+        self.run("gate_layer_input", [self.tokens(), 1, 1], arguments)?;
         self.conclude(&block.down, Input::Ready(*inner), None, post)
     }
 }

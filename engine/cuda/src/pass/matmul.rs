@@ -34,6 +34,8 @@ pub enum Output {
     Store(Address),
     /// To `scratch.sums`, in as many parts as are fastest.
     Parts,
+    /// Likewise, unless one part is fastest. That is added to the residual stream, and no parts are left.
+    PartsOrStream,
     /// Activations, with this stride.
     Gated(Address, usize, Activation),
 }
@@ -54,7 +56,7 @@ struct Arguments {
     outputs_per_input: u32,
     output_stride: u32,
     split_stride: u32,
-    gated: u32,
+    ending: u32,
     sibling: u32,
     heads: u32,
 }
@@ -83,17 +85,21 @@ impl Pass<'_> {
         let (count, blocks, block_size, splits, per_input) = match tokens {
             Tokens::Routed { groups, per_input } => (groups.picks, groups.blocks, groups.block_size, 1, per_input),
             Tokens::Dense(tokens) => {
-                let room = if matches!(output, Output::Parts) { self.scratch.sums_room / (tokens * rows) } else { 1 };
+                if let Some(parts) = self.times_few(weights, input, tokens, output)? {
+                    return Ok(parts);
+                }
+                let room = self.most_splits(output, tokens * rows);
                 let shape = self.block_for(weights, tokens)?;
                 let splits = best_splits(shape, rows, slices, tokens, room, self.device.multiprocessors);
                 let block_size = shape.tokens as usize;
                 (tokens, tokens.div_ceil(block_size) * weights.heads, block_size, splits, 1)
             }
         };
-        let (output, output_stride, activation) = match output {
-            Output::Store(sums) => (sums, rows, Activation::SILU),
-            Output::Parts => (self.scratch.sums, rows, Activation::SILU),
-            Output::Gated(activations, stride, activation) => (activations, stride, activation),
+        let adds = matches!(output, Output::PartsOrStream) && splits == 1;
+        let (output, output_stride, activation) = if adds {
+            (self.scratch.residual, self.residual().stride, Activation::SILU)
+        } else {
+            self.destination(output, rows)
         };
         let routed = |table| if matches!(tokens, Tokens::Routed { .. }) { table } else { 0 };
         for (index, segment) in weights.segments.iter().enumerate() {
@@ -113,14 +119,28 @@ impl Pass<'_> {
                 outputs_per_input: per_input as u32,
                 output_stride: output_stride as u32,
                 split_stride: (count * rows) as u32,
-                gated: weights.gated.into(),
+                ending: if weights.gated { 2 } else { adds.into() },
                 sibling: (index > 0).into(),
                 heads: weights.heads as u32,
             };
             let row_blocks = (segment.row_tiles * TILE_ROWS).div_ceil(kernel.shape.rows as usize);
             kernel.launch(self.stream()?, [blocks, row_blocks, splits], &arguments)?;
         }
-        Ok(Parts::new(output, splits, count * rows, rows))
+        Ok(if adds { Parts::NONE } else { Parts::new(output, splits, count * rows, rows) })
+    }
+
+    /// Into how many parts a result of `values` values may be split.
+    pub(super) fn most_splits(&self, output: Output, values: usize) -> usize {
+        if matches!(output, Output::Parts | Output::PartsOrStream) { self.scratch.sums_room / values } else { 1 }
+    }
+
+    /// Where the result of a matrix of `rows` rows starts, its stride, and what gates it.
+    pub(super) fn destination(&self, output: Output, rows: usize) -> (Address, usize, Activation) {
+        match output {
+            Output::Store(sums) => (sums, rows, Activation::SILU),
+            Output::Parts | Output::PartsOrStream => (self.scratch.sums, rows, Activation::SILU),
+            Output::Gated(activations, stride, activation) => (activations, stride, activation),
+        }
     }
 
     /// The blocks for `picks` picks among `experts` matrices like `weights`.

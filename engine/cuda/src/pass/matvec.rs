@@ -3,19 +3,16 @@
 use anyhow::Result;
 use kiln_gguf::Format;
 
-use super::chain::{LEAST_SLOTS, slot_bytes};
+use super::chain::Jobs;
 use super::{Pass, Routing};
 use crate::driver::Address;
-use crate::kernels::Kernel;
 use crate::model::{Activation, Norm, Router, Weights};
 
 /// The shared memory that an item's sums take.
 const ITEM_BYTES: usize = 64;
-/// Items in a unit: the kernel can number up to the first, and past the second their sums would crowd out weights.
-const MAX_ITEMS: usize = 1000;
+/// Items in a unit: the kernel can take up to the first, and past the second their sums would crowd out weights.
+const MAX_ITEMS: usize = 512;
 const ENOUGH_ITEMS: usize = 384;
-/// The most that a chain's kernel spends on a codebook, which a phase of another format must leave free.
-const CODEBOOK_BYTES: usize = 8 << 10;
 
 #[derive(Clone, Copy)]
 pub enum Input {
@@ -36,33 +33,26 @@ pub enum Output {
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct Phase {
-    pub tiles: Address,
-    pub input: Address,
-    pub output: Address,
-    pub bias: Address,
-    pub routing: Routing,
-    pub norm: Norm,
-    pub activation: Activation,
-    pub format: u32,
-    pub row_tiles: u32,
-    pub columns: u32,
-    pub items_per_row: u32,
-    pub units: u32,
-    pub units_per_matrix: u32,
-    pub first_block: u32,
-    pub parts: u32,
-    pub input_stride: u32,
-    pub output_stride: u32,
-    pub ending: u32,
-    pub waits: u32,
-    pub chooses: u32,
-}
-
-impl Phase {
-    pub fn sums_experts(&self) -> bool {
-        self.chooses == 1 && self.norm == Norm::default()
-    }
+struct Phase {
+    tiles: Address,
+    input: Address,
+    output: Address,
+    bias: Address,
+    routing: Routing,
+    norm: Norm,
+    activation: Activation,
+    format: u32,
+    row_tiles: u32,
+    columns: u32,
+    items_per_row: u32,
+    item_bytes: u32,
+    units_per_matrix: u32,
+    parts: u32,
+    input_stride: u32,
+    output_stride: u32,
+    ending: u32,
+    waits: u32,
+    chooses: u32,
 }
 
 /// How a unit's shared memory may be spent: on the input, then on sums.
@@ -77,15 +67,18 @@ struct Budget {
 }
 
 impl Budget {
-    fn new(kernel: &Kernel, weights: &Weights, normed: bool, parts: usize) -> Self {
+    fn new(pass: &Pass, format: Format, weights: &Weights, normed: bool, parts: usize) -> Result<Self> {
         // Halves, and a float for the sum of each 16.
         let input_bytes = parts * weights.stride() * 9 / 4;
         let stash_bytes = if normed { 4 * weights.stride() } else { 0 };
-        let items = parts * weights.column_tiles() * kernel.shape.tokens as usize;
-        let chain_bytes = if slot_bytes(kernel) > 0 { LEAST_SLOTS * slot_bytes(kernel) + CODEBOOK_BYTES } else { 0 };
-        let room = (kernel.shape.shared_bytes as usize).saturating_sub(input_bytes + chain_bytes);
+        let items = parts * weights.column_tiles() * pass.items_of(format)?.per_tile;
+        let shared_bytes = match &pass.cuda.chain {
+            Some(chain) => chain.max_work_bytes,
+            None => pass.kernels.get(&format!("matvec_{format}"))?.shape.shared_bytes as usize,
+        };
+        let room = shared_bytes.saturating_sub(input_bytes);
         let most_items = (room / ITEM_BYTES).min(MAX_ITEMS).min(ENOUGH_ITEMS.max(items));
-        Self { input_bytes, stash_bytes, items, rows: if stash_bytes <= room { most_items / items } else { 0 } }
+        Ok(Self { input_bytes, stash_bytes, items, rows: if stash_bytes <= room { most_items / items } else { 0 } })
     }
 
     fn bytes(&self, rows: usize) -> usize {
@@ -98,16 +91,12 @@ impl Pass<'_> {
     pub(super) fn matvecs_fit(&self) -> Result<bool> {
         for (weights, normed, parts) in self.model.products() {
             for segment in &weights.segments {
-                if Budget::new(self.matvec_kernel(segment.format)?, weights, normed, parts).rows == 0 {
+                if Budget::new(self, segment.format, weights, normed, parts)?.rows == 0 {
                     return Ok(false);
                 }
             }
         }
         Ok(true)
-    }
-
-    pub(super) fn matvec_kernel(&self, format: Format) -> Result<&Kernel> {
-        self.kernels.get(&format!("matvec_{format}"))
     }
 
     /// With a router, `weights` is a stack, of which the scores in `scratch.scores` choose. The chosen share a normed
@@ -130,14 +119,15 @@ impl Pass<'_> {
             Output::Add => (1, self.scratch.residual, 0, Activation::SILU),
             Output::Gated(activations, stride, activation) => (2, activations, stride, activation),
         };
-        let side_by_side = (weights.segments.len() > 1 && matrices == 1).then(|| self.side_by_side(weights)).flatten();
+        let side_by_side =
+            (weights.segments.len() > 1 && matrices == 1).then(|| self.side_by_side(weights, 1)).flatten();
         let mut first_block = 0;
         for (index, segment) in weights.segments.iter().enumerate() {
-            let kernel = self.matvec_kernel(segment.format)?;
-            let budget = Budget::new(kernel, weights, normed, parts);
+            let (budget, items) =
+                (Budget::new(self, segment.format, weights, normed, parts)?, self.items_of(segment.format)?);
             // Whole waves of one unit for each SM.
             let wave = match side_by_side {
-                Some(rows) if slot_bytes(kernel) > 0 => segment.row_tiles.div_ceil(rows),
+                Some(rows) if self.cuda.chain.is_some() => segment.row_tiles.div_ceil(rows),
                 _ => (self.device.multiprocessors / matrices).max(1),
             };
             let units = segment.row_tiles.div_ceil(budget.rows).next_multiple_of(wave).min(segment.row_tiles);
@@ -149,13 +139,12 @@ impl Pass<'_> {
                 routing: router.map(|router| self.routing(router)).unwrap_or_default(),
                 norm,
                 activation,
-                format: 0,
+                format: items.format,
                 row_tiles: segment.row_tiles as u32,
                 columns: weights.stride() as u32,
                 items_per_row: (budget.items / parts) as u32,
-                units: (units * matrices) as u32,
+                item_bytes: items.bytes,
                 units_per_matrix: units as u32,
-                first_block: first_block as u32,
                 parts: parts as u32,
                 input_stride: if weights.heads > 1 { weights.stride() as u32 / if normed { 4 } else { 8 } } else { 0 },
                 output_stride: output_stride as u32,
@@ -163,16 +152,34 @@ impl Pass<'_> {
                 waits: (!self.beside && index == 0).into(),
                 chooses: router.is_some().into(),
             };
-            self.chain(segment.format, phase, budget.bytes(segment.row_tiles.div_ceil(units)))?;
+            let work_bytes = budget.bytes(segment.row_tiles.div_ceil(units));
+            let jobs = Jobs { grid: [units * matrices, 1, 1], first_block, waits: phase.waits == 1, work_bytes };
+            self.start_phase(segment.format, jobs, phase)?;
             first_block = (first_block + units * matrices) % self.device.multiprocessors;
         }
         Ok(())
     }
 
-    /// For several segments, the fewest rows of tiles in a unit with which each SM has only one.
-    fn side_by_side(&self, weights: &Weights) -> Option<usize> {
+    fn start_phase(&self, format: Format, jobs: Jobs, mut phase: Phase) -> Result<()> {
+        let Some(chain) = &self.cuda.chain else {
+            let kernel = self.kernels.get(&format!("matvec_{format}"))?;
+            return kernel.launch_with_shared(self.stream()?, jobs.grid, jobs.work_bytes, &phase);
+        };
+        // The experts' later matrices, and later segments, can use the choice that their first made.
+        let is_later = phase.norm == Norm::default() || !jobs.waits;
+        phase.chooses &= u32::from(!(is_later && chain.follows_choice::<Phase>()));
+        self.add_step(chain, "times_one", jobs, phase)?;
+        if phase.chooses == 1 {
+            chain.note_choice();
+        }
+        Ok(())
+    }
+
+    /// For several segments, the fewest rows of tiles in a unit with which each SM has only one, if `splits` of them
+    /// share those rows.
+    pub(super) fn side_by_side(&self, weights: &Weights, splits: usize) -> Option<usize> {
         let units =
             |rows: usize| weights.segments.iter().map(|segment| segment.row_tiles.div_ceil(rows)).sum::<usize>();
-        (1..=weights.rows()).find(|&rows| units(rows) <= self.device.multiprocessors)
+        (1..=weights.rows()).find(|&rows| units(rows) * splits <= self.device.multiprocessors)
     }
 }

@@ -7,6 +7,7 @@ mod attention;
 mod chain;
 mod cut;
 mod delta_net;
+mod few;
 mod heads;
 mod lane;
 mod layer_input;
@@ -16,6 +17,7 @@ mod network;
 mod paging;
 mod stream;
 mod tail;
+mod top;
 
 use anyhow::Result;
 use kiln_abi::Span;
@@ -59,15 +61,6 @@ struct EmbedArguments {
     tokens: Address,
     places: Address,
     rows: Address,
-}
-
-#[repr(C)]
-struct TopArguments {
-    logits: Address,
-    candidates: Address,
-    vocabulary: u32,
-    stride: u32,
-    count: u32,
 }
 
 impl<'a> Pass<'a> {
@@ -149,21 +142,6 @@ impl<'a> Pass<'a> {
         let head = Self { lane: self.lane_for(rows)?, ..*self };
         head.multiply_rows(rows, &self.model.output, input?, Output::Store(self.scratch.sums))?;
         if top > 0 { self.top(top) } else { Ok(()) }
-    }
-
-    fn top(&self, count: usize) -> Result<()> {
-        let arguments = TopArguments {
-            logits: self.scratch.sums,
-            candidates: self.exchange.best.address(),
-            vocabulary: self.model.vocabulary as u32,
-            stride: self.model.output.rows() as u32,
-            count: count as u32,
-        };
-        self.kernels.get("top")?.launch(
-            self.stream()?,
-            [self.exchange.stretches, self.chunk.outputs.len(), 1],
-            &arguments,
-        )
     }
 }
 

@@ -109,7 +109,7 @@ impl Pass<'_> {
                 output_stride: stride as u32,
             };
             let rows = self.tokens() * picks.map_or(1, Picks::used);
-            self.kernels.get("gate_apart")?.launch(self.stream()?, [rows, 1, 1], &arguments)?;
+            self.run("gate_apart", [rows, 1, 1], arguments)?;
         }
         Ok(Input::Ready(inner))
     }

@@ -119,7 +119,7 @@ impl Pass<'_> {
             stride: floats.stride as u32,
             output_stride: floats.width.next_multiple_of(TILE_COLUMNS) as u32,
         };
-        self.kernels.get("normalize")?.launch(self.stream()?, [rows, 1, 1], &arguments)?;
+        self.run("normalize", [rows, 1, 1], arguments)?;
         Ok(Input::Ready(self.scratch.normed))
     }
 
@@ -140,7 +140,7 @@ impl Pass<'_> {
             side_stride: rows.stride as u32,
             gate_stride: gates.stride as u32,
         };
-        self.kernels.get("settle")?.launch(self.stream()?, [self.tokens(), 1, 1], &arguments)?;
+        self.run("settle", [self.tokens(), 1, 1], arguments)?;
         Ok(Parts::NONE)
     }
 }
