@@ -300,13 +300,18 @@ switch_to_new() {
 is_running() { grep -qsF "/versions/${1##*/}/" /proc/[0-9]*/maps; }
 
 # Keeps the new version, the one before it, and any that is running, whose workers start from its folder.
-# Installing the current version again replaces only that.
 remove_old_versions() {
-    case $current in
-    "$home/versions/$version"_*) before='' && set -- "$home/versions/$version"_* ;;
-    *) before=$current && set -- "$home"/versions/* ;;
+    before=$current latest=0
+    # Where the current version was installed again, the one before it is the latest other.
+    case $current in "$home/versions/$version"_*)
+        before=''
+        for folder in "$home"/versions/*_*_*; do
+            name=${folder##*/} && moment=${name#*_} && moment=${moment%_*}
+            if [ "${name%%_*}" != "$version" ] && [ "$moment" -ge "$latest" ]; then before=$folder latest=$moment; fi
+        done
+        ;;
     esac
-    for folder; do
+    for folder in "$home"/versions/*; do
         [ "$folder" = "$new" ] || [ "$folder" = "$before" ] || is_running "$folder" || mv "$folder" "$work/"
     done
 }

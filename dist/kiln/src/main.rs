@@ -48,11 +48,27 @@ enum Command {
     /// Print the man page
     #[command(hide = true)]
     Manual,
+    /// What install.ps1 and setup.exe call
+    #[cfg(windows)]
+    #[command(hide = true, subcommand)]
+    Setup(kiln_setup::Setup),
 }
 
 fn main() -> ExitCode {
     kiln_loader::become_worker_if_asked();
-    let outcome = match Command::parse() {
+    match run() {
+        Err(error) if !error.is::<console::Closed>() => {
+            console::note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+fn run() -> anyhow::Result<()> {
+    #[cfg(windows)]
+    kiln_loader::launcher::forward_if_launcher()?;
+    match Command::parse() {
         Command::Run(command) => command.run(),
         Command::Pull(command) => command.run(),
         Command::List(command) => command.run(),
@@ -64,12 +80,7 @@ fn main() -> ExitCode {
         Command::Tokenize(command) => command.run(),
         Command::Completions(command) => command.run(Command::command()),
         Command::Manual => manual::print_man_page(Command::command()),
-    };
-    match outcome {
-        Err(error) if !error.is::<console::Closed>() => {
-            console::note(format_args!("error: {error:#}"));
-            ExitCode::FAILURE
-        }
-        _ => ExitCode::SUCCESS,
+        #[cfg(windows)]
+        Command::Setup(command) => command.run(),
     }
 }

@@ -55,6 +55,8 @@ impl Install {
     /// The install of a `kiln` program, or of a link to one.
     pub fn of_program(program: &Path) -> Result<Self> {
         let program = dunce::canonicalize(program).with_context(|| format!("cannot find {}", program.display()))?;
+        #[cfg(windows)]
+        let program = crate::launcher::behind(&program)?.unwrap_or(program);
         Self::open(&program.ancestors().nth(2).unwrap_or(&program).join("lib").join("kiln"))
     }
 
@@ -76,6 +78,10 @@ impl Install {
         };
         let variants = variants.into_iter().map(entry).collect::<Result<_>>()?;
         Ok(Self { folder, version, target, variants })
+    }
+
+    pub fn version(&self) -> &str {
+        &self.version
     }
 
     /// The ids of the installed variants.

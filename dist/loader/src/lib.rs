@@ -39,6 +39,8 @@ pub use job::{Client, Event, Finish, Grammar, Job, JobId, Order};
 pub use kiln_sampling::Sampling;
 pub use loader::{Loader, Options};
 pub use notice::{Notice, Problem};
+#[cfg(windows)]
+pub use os::launcher;
 pub use report::{Choice, CpuReport, DriverReport, GpuReport, Report};
 pub use requests::{Generation, Speed, Workload};
 pub use settings::home;

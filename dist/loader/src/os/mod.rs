@@ -1,5 +1,7 @@
 //! All that the loader knows about the operating system. Each form has the same functions, which `linux` explains.
 
+#[cfg(windows)]
+pub mod launcher;
 #[cfg(unix)]
 mod linux;
 #[cfg(windows)]

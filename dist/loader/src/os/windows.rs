@@ -81,7 +81,7 @@ pub fn spawn_worker(launcher: &[String], argument: &str) -> io::Result<(Child, C
 }
 
 /// A job whose processes end with this one, even while they are suspended.
-fn mortal_job() -> Option<OwnedHandle> {
+pub(super) fn mortal_job() -> Option<OwnedHandle> {
     let mut limits = JOBOBJECT_EXTENDED_LIMIT_INFORMATION::default();
     limits.BasicLimitInformation.LimitFlags =
         JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE | JOB_OBJECT_LIMIT_DIE_ON_UNHANDLED_EXCEPTION;
