@@ -130,6 +130,9 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         matrix: Option<PathBuf>,
     },
+    /// Fetch a table of xtask/supplies.toml, and print its folder
+    #[command(hide = true)]
+    Supply { name: String },
     /// Remove from the build cache what no build has used lately
     Prune {
         /// Keep what was used within this many days; 0 empties the cache
@@ -203,6 +206,13 @@ fn run(command: Command) -> Result<()> {
         Command::Pin { version, matrix } => {
             let workshop = Workshop::open()?;
             pin::pin(&workshop, &matrix.unwrap_or(workshop.root.join("variants.toml")), &version)
+        }
+        Command::Supply { name } => {
+            let workshop = Workshop::open()?;
+            let channel = matrix::Matrix::read(&workshop.root.join("variants.toml"))?.channel;
+            let Some(supply) = download::Download::supply(&workshop, &name, &channel) else { bail!("no such table") };
+            println!("{}", supply.provide(&workshop)?.display());
+            Ok(())
         }
         Command::Prune { days } => {
             let removed = Cache::of_user()?.prune(Duration::from_hours(24) * days)?;

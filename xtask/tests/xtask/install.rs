@@ -109,7 +109,8 @@ fn a_prefix_of_version_0_1_0_upgrades_and_rolls_back() {
     let (prefix, unpacked) = (&machine.prefix, machine.release("0.1.0").join("kiln-0.1.0-linux-x86_64"));
     let folders = ["lib/kiln/versions", "lib/kiln", "lib", "bin"].map(|folder| prefix.join(folder));
     folders.iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
-    fs::write(prefix.join("lib/kiln/folders"), folders.map(|folder| format!("{}\n", folder.display())).concat()).unwrap();
+    fs::write(prefix.join("lib/kiln/folders"), folders.map(|folder| format!("{}\n", folder.display())).concat())
+        .unwrap();
     fs::rename(unpacked, prefix.join("lib/kiln/versions/0.1.0_20270101120000_77")).unwrap();
     symlink("../lib/kiln/versions/0.1.0_20270101120000_77/bin/kiln", prefix.join("bin/kiln")).unwrap();
 

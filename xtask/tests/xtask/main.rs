@@ -1,6 +1,7 @@
 //! The builder and the installers, as their users call them.
 
 mod install;
+mod packages;
 mod plan;
 mod stages;
 
