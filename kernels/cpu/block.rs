@@ -4,25 +4,28 @@
 //! same word of the strip's other rows. One load therefore fetches a field for every row, and a format's decoder is
 //! written as if for one row, with a row in each lane.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, pod_read_unaligned};
 use half::f16;
 use kiln_gguf::Format;
 
+use super::fixed::{Columns, PIECE};
 use super::vector::{Element, Floats, LANES, Words};
 
 /// One byte for each row of a strip: the unit in which strips are measured.
 pub type Bytes = [u8; LANES];
 
-/// A format whose weights are `scale * (code - ZERO) - minimum`, with one scale and minimum for a group of codes.
+/// A format whose weights are `unit * multiple * (code - ZERO) - minimum`. A block has one unit, and each group of its
+/// codes a multiple and a minimum.
 pub trait Quantised: 'static {
     const FORMAT: Format;
     /// The weights in a group.
     const GROUP: usize = 32;
     /// The greatest code.
     const LARGEST: u8;
-    /// The code that stands for zero; `None` in formats that have minimums instead.
+    /// The code that stands for zero, no nearer to 0 than to `LARGEST`; `None` in formats that have minimums instead.
     const ZERO: Option<u8>;
     /// How many single bytes the block starts with.
     const BYTES: usize = 0;
@@ -36,7 +39,13 @@ pub trait Quantised: 'static {
     /// The eight codes from weight `at` on, a byte each.
     fn codes(block: Block, at: usize) -> [Words; 2];
 
-    fn scale(block: Block, group: usize) -> Floats;
+    fn unit(block: Block) -> Floats;
+
+    /// A small signed integer.
+    #[inline(always)]
+    fn multiple(_block: Block, _group: usize) -> Words {
+        Words::splat(1)
+    }
 
     #[inline(always)]
     fn minimum(_block: Block, _group: usize) -> Floats {
@@ -59,9 +68,15 @@ impl Block<'_> {
         self.read(offset)
     }
 
+    /// The word at `offset` of each row, where it lies.
+    #[inline(always)]
+    pub fn bytes(&self, offset: usize) -> &[[u8; 4]; LANES] {
+        bytemuck::from_bytes(self.0[offset..offset + 4].as_flattened())
+    }
+
     #[inline(always)]
     pub fn u8(self, offset: usize) -> Words {
-        Words::widen(&std::array::from_fn(|lane| self.0[offset][lane].into()))
+        Words::widen(&from_fn(|lane| self.0[offset][lane].into()))
     }
 
     #[inline(always)]
@@ -93,8 +108,34 @@ impl Block<'_> {
     }
 }
 
-/// Lays one block of each row side by side. `rows` starts at the block in the first of up to `LANES` rows.
-pub fn interleave<F: Quantised>(rows: &[u8], row_bytes: usize, block: &mut [Bytes]) {
+impl<F: Quantised> Columns for F {
+    const FORMAT: Format = F::FORMAT;
+    const FIXED_FROM: usize = 48;
+
+    #[inline(always)]
+    fn piece(strip: &[Bytes], index: usize, columns: &mut [Floats; PIECE]) {
+        let (values, bytes) = (F::FORMAT.block_values(), F::FORMAT.block_bytes());
+        let (block, first) = (Block(&strip[index * PIECE / values * bytes..][..bytes]), index * PIECE % values);
+        const { assert!(F::GROUP == PIECE) };
+        let scale = F::unit(block) * F::multiple(block, first / F::GROUP).to_floats();
+        let zero = Floats::splat(-f32::from(F::ZERO.unwrap_or(0))) * scale - F::minimum(block, first / F::GROUP);
+        for (index, columns) in columns.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+            let codes = F::codes(block, first + 8 * index);
+            *columns = from_fn(|at| ((codes[at / 4] >> (at % 4 * 8)) & 0xff).to_floats().mul_add(scale, zero));
+        }
+    }
+}
+
+/// Lays out up to [`LANES`] rows of the file as a strip, which is as long as one row.
+pub fn interleave<F: Quantised>(rows: &[u8], strip: &mut [Bytes]) {
+    let (row_bytes, bytes) = (strip.len(), F::FORMAT.block_bytes());
+    for (index, block) in strip.chunks_exact_mut(bytes).enumerate() {
+        interleave_block::<F>(&rows[index * bytes..], row_bytes, block);
+    }
+}
+
+/// `rows` starts at the block in the first row.
+fn interleave_block<F: Quantised>(rows: &[u8], row_bytes: usize, block: &mut [Bytes]) {
     let bytes = F::FORMAT.block_bytes();
     let block = &mut block[..bytes];
     for (lane, row) in rows.chunks(row_bytes).take(LANES).enumerate() {

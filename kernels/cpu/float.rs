@@ -3,10 +3,12 @@
 use std::marker::PhantomData;
 
 use bytemuck::{Zeroable, cast_slice};
+use kiln_gguf::Format;
 
-use super::Product;
 use super::block::{Bytes, fill_lane};
+use super::fixed::{Columns, PIECE};
 use super::vector::{CACHE_LINE, Element, Floats, LANES, TILE, Words, read_ahead};
+use super::{Path, Product};
 
 /// Adds to each of `sums` the strip `columns` times the next input. The inputs start `stride` values apart.
 pub fn accumulate<E: Element>(columns: &[[E; LANES]], inputs: &[f32], stride: usize, sums: &mut [Floats]) {
@@ -42,19 +44,30 @@ impl<E> FloatProduct<E> {
     pub const KERNEL: Self = Self(PhantomData);
 }
 
-impl<E: Element> Product for FloatProduct<E> {
-    fn interleave(&self, rows: &[u8], strip: &mut [Bytes]) {
-        // A piece at a time, so that what is being filled stays in the first-level cache.
-        const PIECE: usize = 256;
-        let fill_lane = if size_of::<E>() == 2 { fill_lane::<2> } else { fill_lane::<4> };
-        let row_bytes = strip.len();
-        for (index, piece) in strip.chunks_mut(PIECE).enumerate() {
-            for (lane, row) in rows.chunks(row_bytes).enumerate() {
-                fill_lane(&row[index * PIECE..], lane, piece);
-            }
+/// Lays out up to [`LANES`] rows of the file as a strip, which is as long as one row.
+pub fn interleave<E: Element>(rows: &[u8], strip: &mut [Bytes]) {
+    // A part at a time, so that what is being filled stays in the first-level cache.
+    const PART: usize = 256;
+    let fill_lane = if size_of::<E>() == 2 { fill_lane::<2> } else { fill_lane::<4> };
+    let row_bytes = strip.len();
+    for (index, part) in strip.chunks_mut(PART).enumerate() {
+        for (lane, row) in rows.chunks(row_bytes).enumerate() {
+            fill_lane(&row[index * PART..], lane, part);
         }
     }
+}
 
+impl<E: Element> Columns for FloatProduct<E> {
+    const FORMAT: Format = E::FORMAT;
+    const FIXED_FROM: usize = 24;
+
+    #[inline(always)]
+    fn piece(strip: &[Bytes], index: usize, columns: &mut [Floats; PIECE]) {
+        columns.iter_mut().zip(&cast_slice(strip)[index * PIECE..]).for_each(|(column, from)| *column = E::widen(from));
+    }
+}
+
+impl<E: Element> Product for FloatProduct<E> {
     /// With a cache line of padding, lest the inputs of a tile compete for one set of the cache.
     fn encoded_words(&self, columns: usize) -> usize {
         columns.next_multiple_of(LANES) + CACHE_LINE / 4
@@ -64,8 +77,8 @@ impl<E: Element> Product for FloatProduct<E> {
         encoded[..input.len() * LANES].copy_from_slice(cast_slice(input));
     }
 
-    fn uses_panel(&self, _: usize) -> bool {
-        false
+    fn path(&self, _: usize) -> Path {
+        Path::Float
     }
 
     fn multiply(&self, strip: &[Bytes], inputs: &[u32], _: &mut Vec<Words>, outputs: &mut [Floats]) {

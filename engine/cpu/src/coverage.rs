@@ -5,13 +5,12 @@ use std::collections::HashMap;
 use kiln_abi::KernelUse;
 use kiln_gguf::Format;
 
-use crate::kernels::Dots;
+use crate::kernels::{Dots, Path, Product};
 use crate::multiplier::Route;
 
 pub struct Coverage {
     dots: Dots,
-    /// By format, and by whether the product went through a panel.
-    launches: HashMap<(Format, bool), u64>,
+    launches: HashMap<(Format, Path), u64>,
 }
 
 impl Coverage {
@@ -19,28 +18,26 @@ impl Coverage {
         Self { dots, launches: HashMap::new() }
     }
 
-    pub fn record(&mut self, format: Format, routes: &[Route]) {
-        let kernel = self.dots.product(format);
+    pub fn record(&mut self, format: Format, product: &dyn Product, routes: &[Route]) {
         for route in routes {
-            *self.launches.entry((format, kernel.uses_panel(route.inputs.len()))).or_default() += 1;
+            *self.launches.entry((format, product.path(route.inputs.len()))).or_default() += 1;
         }
     }
 
-    /// A floating-point format has one kernel. A quantised one has two for each choice of [`Dots`].
+    /// Each path of each format. All but those in `f32` are compiled once for each choice of [`Dots`].
     pub fn kernels(&self) -> Vec<KernelUse> {
-        let kernel = |module: &str, chosen: bool, format: Format, panel: bool| KernelUse {
-            module: module.into(),
-            name: format!("{format}{}", if panel { "_panel" } else { "" }),
-            launches: self.launches.get(&(format, panel)).filter(|_| chosen).copied().unwrap_or(0),
-        };
         let mut kernels = Vec::new();
-        for &format in Format::ALL {
-            if format.block_values() == 1 {
-                kernels.push(kernel("float", true, format, false));
-                continue;
-            }
-            for Dots { name, .. } in Dots::ALL {
-                kernels.extend([false, true].map(|panel| kernel(name, *name == self.dots.name, format, panel)));
+        for (&format, dots) in Format::ALL.iter().flat_map(|format| Dots::ALL.iter().map(move |dots| (format, dots))) {
+            let chosen = dots.name == self.dots.name;
+            for path in dots.paths(format).into_iter().filter(|&path| chosen || path != Path::Float) {
+                let (module, suffix) = match path {
+                    Path::Float => ("float", ""),
+                    Path::Stream => (dots.name, ""),
+                    Path::Panel => (dots.name, "_panel"),
+                    Path::Fixed => (dots.name, "_fixed"),
+                };
+                let launches = self.launches.get(&(format, path)).filter(|_| chosen).copied().unwrap_or(0);
+                kernels.push(KernelUse { module: module.into(), name: format!("{format}{suffix}"), launches });
             }
         }
         kernels

@@ -8,7 +8,7 @@ use kiln_gguf::Format;
 use kiln_model::plan::{Matrix, Mlp};
 
 use crate::coverage::Coverage;
-use crate::kernels::{Floats, LANES, Words, elementwise};
+use crate::kernels::{Floats, LANES, Product, Words, elementwise, prefetch_next};
 use crate::weights::{Loaded, Weights, strip_count};
 use crate::{Threads, first_of};
 
@@ -47,7 +47,9 @@ impl Outputs {
     /// The output for one input, with zeros after its end.
     pub fn row(&self, input: usize) -> impl Iterator<Item = Floats> {
         let (first, stride) = self.places[input];
-        (0..self.strips).map(move |strip| self.vectors[first + strip * stride])
+        // Threads take inputs in order, so the next one's vectors are asked for now.
+        let vectors = self.vectors[first..].iter().step_by(stride).take(self.strips);
+        vectors.inspect(|&vector| prefetch_next(vector)).copied()
     }
 
     pub fn copy_row(&self, input: usize, row: &mut [Floats]) {
@@ -75,17 +77,17 @@ impl Outputs {
         let strips = strip_count(matrix);
         self.strips = strips;
         self.places.clear();
-        for Route { inputs, .. } in routes {
-            self.places.extend((0..inputs.len()).map(|offset| (inputs.start * strips + offset, inputs.len())));
+        // An odd distance, lest the vectors of one output compete for one set of the cache.
+        let (stride, mut length) = (|route: &Route| route.inputs.len() | 1, 0);
+        for route in routes {
+            self.places.extend((0..route.inputs.len()).map(|offset| (length + offset, stride(route))));
+            length += stride(route) * strips;
         }
-        let mut rest = first_of(&mut self.vectors, self.places.len() * strips);
+        let mut rest = first_of(&mut self.vectors, length);
         routes.iter().flat_map(move |route| {
-            let outputs = rest.split_off_mut(..route.inputs.len() * strips).expect("there is room for every route");
-            outputs.chunks_mut(route.inputs.len()).enumerate().map(move |(strip, outputs)| Task {
-                route,
-                strip,
-                outputs,
-            })
+            let outputs = rest.split_off_mut(..stride(route) * strips).expect("there is room for every route");
+            let outputs = outputs.chunks_mut(stride(route)).map(|outputs| &mut outputs[..route.inputs.len()]);
+            outputs.enumerate().map(move |(strip, outputs)| Task { route, strip, outputs })
         })
     }
 }
@@ -99,15 +101,16 @@ struct Task<'a> {
 /// A matrix, and the inputs in its format's encoding.
 struct Operands<'a> {
     weights: Loaded<'a>,
+    product: &'static dyn Product,
     inputs: &'a [u32],
 }
 
 impl Operands<'_> {
     fn multiply(&self, route: &Route, strip: usize, panel: &mut Vec<Words>, outputs: &mut [Floats]) {
-        let Loaded { matrix, kernel, .. } = self.weights;
-        let words = kernel.encoded_words(matrix.columns());
+        let matrix = self.weights.matrix;
+        let words = self.product.encoded_words(matrix.columns());
         let inputs = &self.inputs[route.inputs.start * words..route.inputs.end * words];
-        kernel.multiply(self.weights.strip(route.matrix, strip), inputs, panel, outputs);
+        self.product.multiply(self.weights.strip(route.matrix, strip), inputs, panel, outputs);
         if let Some(bias) = &matrix.bias {
             let bias = &bias[route.matrix * matrix.rows()..][..matrix.rows()];
             for output in outputs.as_chunks_mut::<1>().0 {
@@ -167,26 +170,31 @@ impl Multiplier {
         input: Input,
     ) -> ([Operands<'a>; N], &'a mut Threads) {
         let count = routes.last().map_or(0, |route| route.inputs.end);
+        let dots = self.weights.dots;
+        let product = |matrix: &Matrix| dots.kernels(matrix.format()).product(matrix.columns(), count / routes.len());
         for (index, matrix) in matrices.iter().enumerate() {
             if matrices[..index].iter().all(|earlier| earlier.format() != matrix.format()) {
-                self.encode(matrix, count, input);
-                self.coverage.record(matrix.format(), routes);
+                self.encode(matrix, product(matrix), count, input);
+                self.coverage.record(matrix.format(), product(matrix), routes);
             }
         }
-        let operands =
-            |matrix| Operands { weights: self.weights.get(matrix), inputs: &self.encodings[&matrix.format()] };
+        let operands = |matrix| Operands {
+            weights: self.weights.get(matrix),
+            product: product(matrix),
+            inputs: &self.encodings[&matrix.format()],
+        };
         (matrices.map(operands), &mut self.threads)
     }
 
-    fn encode(&mut self, matrix: &Matrix, count: usize, input: Input) {
-        let (kernel, columns) = (self.weights.dots.product(matrix.format()), matrix.columns());
+    fn encode(&mut self, matrix: &Matrix, product: &dyn Product, count: usize, input: Input) {
+        let columns = matrix.columns();
         let encoding = self.encodings.entry(matrix.format()).or_default();
-        let words = kernel.encoded_words(columns);
+        let words = product.encoded_words(columns);
         let rows = first_of(encoding, count * words).chunks_mut(words).enumerate();
         self.threads.for_each(rows, |(index, encoded), scratch| {
             let row = first_of(&mut scratch.vectors, columns.div_ceil(LANES));
             input(*index, row);
-            kernel.encode(row, encoded);
+            product.encode(row, encoded);
         });
     }
 }

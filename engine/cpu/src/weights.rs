@@ -8,7 +8,7 @@ use kiln_gguf::Gguf;
 use kiln_model::plan::Matrix;
 
 use crate::Threads;
-use crate::kernels::{Bytes, Dots, LANES, Product};
+use crate::kernels::{Bytes, Dots, LANES};
 use crate::pages::Pages;
 
 /// The rows that one read fetches: few enough to stay in the cache until they are interleaved.
@@ -21,11 +21,10 @@ pub struct Weights {
     places: HashMap<String, Range<usize>>,
 }
 
-/// A matrix with its strips and their kernel.
+/// A matrix with its strips.
 #[derive(Clone, Copy)]
 pub struct Loaded<'a> {
     pub matrix: &'a Matrix,
-    pub kernel: &'static dyn Product,
     strips: &'a [Bytes],
 }
 
@@ -67,7 +66,7 @@ impl Weights {
             scratch.bytes.resize(ROWS_A_READ.min(matrix.rows() - row) * row_bytes, 0);
             gguf.read_rows(&matrix.tensor, index * matrix.rows() + row, &mut scratch.bytes)?;
             for (rows, strip) in scratch.bytes.chunks(LANES * row_bytes).zip(strips.chunks_mut(row_bytes)) {
-                dots.product(matrix.format()).interleave(rows, strip);
+                (dots.kernels(matrix.format()).interleave)(rows, strip);
             }
             Ok(())
         })?;
@@ -76,7 +75,7 @@ impl Weights {
 
     pub fn get<'a>(&'a self, matrix: &'a Matrix) -> Loaded<'a> {
         let strips = &self.strips[self.places[&matrix.tensor.name].clone()];
-        Loaded { matrix, kernel: self.dots.product(matrix.format()), strips }
+        Loaded { matrix, strips }
     }
 }
 

@@ -32,9 +32,12 @@ fn last_logits(options: &Options) -> Vec<f32> {
 fn every_format_agrees_and_runs_all_its_kernels() {
     for &format in Format::ALL {
         let kernels = check(&Case::thorough(Recipe::new(Family::Llama, format)));
-        let launched: Vec<_> = kernels.iter().filter(|kernel| kernel.launches > 0).map(|kernel| &kernel.name).collect();
-        let expected = [format.to_string(), format!("{format}_panel")];
-        assert!(launched.iter().copied().eq(&expected[..format.block_values().min(2)]), "{launched:?}");
+        let names = [format.to_string(), format!("{format}_panel"), format!("{format}_fixed")];
+        let ran: Vec<_> = kernels.iter().filter(|kernel| kernel.launches > 0).map(|kernel| &kernel.module).collect();
+        assert!(!ran.is_empty());
+        for KernelUse { module, name, launches } in &kernels {
+            assert_eq!(*launches > 0, ran.contains(&module) && names.contains(name), "{module} {name}");
+        }
     }
 }
 

@@ -14,12 +14,11 @@ fn crumbs(block: Block, offset: usize, at: usize, to: usize) -> Words {
     block.fields(offset + at / 128 * 32 + at % 32, 2, at / 32 % 4, to)
 }
 
-/// One of the eight 6-bit scales (`which` = 0) or minimums (1) of Q4_K and Q5_K, times its 16-bit factor.
+/// One of the eight 6-bit multiples (`which` = 0) or minimums (1) of Q4_K and Q5_K.
 #[inline(always)]
-fn six_bit_factor(block: Block, which: usize, group: usize) -> Floats {
+fn six_bits(block: Block, which: usize, group: usize) -> Words {
     let byte = block.element(4 + 4 * which, 8, group % 4);
-    let bits = if group < 4 { byte & 63 } else { block.element(12, 4, group % 4 * 2 + which) | ((byte >> 6) << 4) };
-    block.f16(2 * which) * bits.to_floats()
+    if group < 4 { byte & 63 } else { block.element(12, 4, group % 4 * 2 + which) | ((byte >> 6) << 4) }
 }
 
 pub struct Q2K;
@@ -37,8 +36,13 @@ impl Quantised for Q2K {
     }
 
     #[inline(always)]
-    fn scale(block: Block, group: usize) -> Floats {
-        block.f16(80) * block.element(0, 4, 2 * group).to_floats()
+    fn unit(block: Block) -> Floats {
+        block.f16(80)
+    }
+
+    #[inline(always)]
+    fn multiple(block: Block, group: usize) -> Words {
+        block.element(0, 4, 2 * group)
     }
 
     #[inline(always)]
@@ -62,10 +66,15 @@ impl Quantised for Q3K {
     }
 
     #[inline(always)]
-    fn scale(block: Block, group: usize) -> Floats {
+    fn unit(block: Block) -> Floats {
+        block.f16(108)
+    }
+
+    #[inline(always)]
+    fn multiple(block: Block, group: usize) -> Words {
         let low = block.element(96, 4, group % 8 * 2 + group / 8);
         let high = block.element(104, 2, group % 4 * 4 + group / 4);
-        block.f16(108) * ((low | (high << 4)).to_floats() - Floats::splat(32.0))
+        (low | (high << 4)) - Words::splat(32)
     }
 }
 
@@ -83,13 +92,18 @@ impl Quantised for Q4K {
     }
 
     #[inline(always)]
-    fn scale(block: Block, group: usize) -> Floats {
-        six_bit_factor(block, 0, group)
+    fn unit(block: Block) -> Floats {
+        block.f16(0)
+    }
+
+    #[inline(always)]
+    fn multiple(block: Block, group: usize) -> Words {
+        six_bits(block, 0, group)
     }
 
     #[inline(always)]
     fn minimum(block: Block, group: usize) -> Floats {
-        six_bit_factor(block, 1, group)
+        block.f16(2) * six_bits(block, 1, group).to_floats()
     }
 }
 
@@ -107,13 +121,18 @@ impl Quantised for Q5K {
     }
 
     #[inline(always)]
-    fn scale(block: Block, group: usize) -> Floats {
-        six_bit_factor(block, 0, group)
+    fn unit(block: Block) -> Floats {
+        block.f16(0)
+    }
+
+    #[inline(always)]
+    fn multiple(block: Block, group: usize) -> Words {
+        six_bits(block, 0, group)
     }
 
     #[inline(always)]
     fn minimum(block: Block, group: usize) -> Floats {
-        six_bit_factor(block, 1, group)
+        block.f16(2) * six_bits(block, 1, group).to_floats()
     }
 }
 
@@ -132,7 +151,12 @@ impl Quantised for Q6K {
     }
 
     #[inline(always)]
-    fn scale(block: Block, group: usize) -> Floats {
-        block.f16(208) * ((block.element(192, 8, group) ^ Words::splat(128)).to_floats() - Floats::splat(128.0))
+    fn unit(block: Block) -> Floats {
+        block.f16(208)
+    }
+
+    #[inline(always)]
+    fn multiple(block: Block, group: usize) -> Words {
+        (block.element(192, 8, group) ^ Words::splat(128)) - Words::splat(128)
     }
 }

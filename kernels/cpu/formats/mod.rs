@@ -1,4 +1,4 @@
-//! The quantised formats. A new one is a decoder in one of these modules and a line in [`product`].
+//! The quantised formats. A new one is a decoder in one of these modules and a line in [`kernels`].
 
 mod codebook;
 mod k;
@@ -8,39 +8,62 @@ mod uneven;
 use half::{bf16, f16};
 use kiln_gguf::Format;
 
-use super::Product;
-use super::block::Block;
-use super::float::FloatProduct;
+use super::block::{self, Block, Quantised};
+use super::fixed::{Columns, FixedProduct};
+use super::float::{self, FloatProduct};
 use super::integer::IntegerProduct;
-use super::vector::{Dot, Words};
+use super::vector::{Element, Instructions, Words};
+use super::{Kernels, Product};
 
-/// The kernel for matrices of `format`.
-pub fn product<D: Dot>(format: Format) -> &'static dyn Product {
+/// The kernels for matrices of `format`.
+pub fn kernels<I: Instructions>(format: Format) -> Kernels {
     match format {
-        Format::F32 => &FloatProduct::<f32>::KERNEL,
-        Format::F16 => &FloatProduct::<f16>::KERNEL,
-        Format::BF16 => &FloatProduct::<bf16>::KERNEL,
-        Format::Q8_0 => &IntegerProduct::<small::Q8_0, D>::KERNEL,
-        Format::Q4_0 => &IntegerProduct::<small::Q4_0, D>::KERNEL,
-        Format::Q4_1 => &IntegerProduct::<small::Q4_1, D>::KERNEL,
-        Format::Q5_0 => &IntegerProduct::<small::Q5_0, D>::KERNEL,
-        Format::Q5_1 => &IntegerProduct::<small::Q5_1, D>::KERNEL,
-        Format::Q2_K => &IntegerProduct::<k::Q2K, D>::KERNEL,
-        Format::Q3_K => &IntegerProduct::<k::Q3K, D>::KERNEL,
-        Format::Q4_K => &IntegerProduct::<k::Q4K, D>::KERNEL,
-        Format::Q5_K => &IntegerProduct::<k::Q5K, D>::KERNEL,
-        Format::Q6_K => &IntegerProduct::<k::Q6K, D>::KERNEL,
-        Format::IQ1_S => &IntegerProduct::<codebook::Iq1S, D>::KERNEL,
-        Format::IQ1_M => &IntegerProduct::<codebook::Iq1M, D>::KERNEL,
-        Format::IQ2_XXS => &IntegerProduct::<codebook::Iq2Xxs, D>::KERNEL,
-        Format::IQ2_XS => &IntegerProduct::<codebook::Iq2Xs, D>::KERNEL,
-        Format::IQ2_S => &IntegerProduct::<codebook::Iq2S, D>::KERNEL,
-        Format::IQ3_XXS => &IntegerProduct::<codebook::Iq3Xxs, D>::KERNEL,
-        Format::IQ3_S => &IntegerProduct::<codebook::Iq3S, D>::KERNEL,
-        Format::IQ4_NL => &IntegerProduct::<uneven::Iq4Nl, D>::KERNEL,
-        Format::IQ4_XS => &IntegerProduct::<uneven::Iq4Xs, D>::KERNEL,
-        Format::MXFP4 => &IntegerProduct::<uneven::Mxfp4, D>::KERNEL,
+        Format::F32 => float::<f32, I>(),
+        Format::F16 => float::<f16, I>(),
+        Format::BF16 => float::<bf16, I>(),
+        Format::Q8_0 => large::<small::Q8_0, I>(),
+        Format::Q4_0 => small::<small::Q4_0, I>(),
+        Format::Q4_1 => small::<small::Q4_1, I>(),
+        Format::Q5_0 => small::<small::Q5_0, I>(),
+        Format::Q5_1 => small::<small::Q5_1, I>(),
+        Format::Q2_K => small::<k::Q2K, I>(),
+        Format::Q3_K => small::<k::Q3K, I>(),
+        Format::Q4_K => small::<k::Q4K, I>(),
+        Format::Q5_K => small::<k::Q5K, I>(),
+        Format::Q6_K => small::<k::Q6K, I>(),
+        Format::IQ1_S => small::<codebook::Iq1S, I>(),
+        Format::IQ1_M => small::<codebook::Iq1M, I>(),
+        Format::IQ2_XXS => small::<codebook::Iq2Xxs, I>(),
+        Format::IQ2_XS => small::<codebook::Iq2Xs, I>(),
+        Format::IQ2_S => small::<codebook::Iq2S, I>(),
+        Format::IQ3_XXS => small::<codebook::Iq3Xxs, I>(),
+        Format::IQ3_S => small::<codebook::Iq3S, I>(),
+        Format::IQ4_NL => large::<uneven::Iq4Nl, I>(),
+        Format::IQ4_XS => large::<uneven::Iq4Xs, I>(),
+        Format::MXFP4 => small::<uneven::Mxfp4, I>(),
     }
+}
+
+fn float<E: Element, I: Instructions>() -> Kernels {
+    // F32 weights are never rounded.
+    let fixed =
+        if const { I::HALVES_BEAT_FLOATS && size_of::<E>() == 2 } { fixed::<FloatProduct<E>, I>() } else { None };
+    Kernels { interleave: float::interleave::<E>, usual: &FloatProduct::<E>::KERNEL, fixed }
+}
+
+/// For codes of up to seven bits.
+fn small<F: Quantised, I: Instructions>() -> Kernels {
+    Kernels { interleave: block::interleave::<F>, usual: &IntegerProduct::<F, I::Small>::KERNEL, fixed: None }
+}
+
+/// For codes of eight bits.
+fn large<F: Quantised, I: Instructions>() -> Kernels {
+    let fixed = if I::HALVES_BEAT_BYTES { fixed::<F, I>() } else { None };
+    Kernels { interleave: block::interleave::<F>, usual: &IntegerProduct::<F, I>::KERNEL, fixed }
+}
+
+fn fixed<C: Columns, I: Instructions>() -> Option<(usize, &'static dyn Product)> {
+    Some((C::FIXED_FROM, &FixedProduct::<C, I>::KERNEL))
 }
 
 /// The eight codes from `at` on, given a way to get four.

@@ -22,7 +22,7 @@ impl Quantised for Q8_0 {
     }
 
     #[inline(always)]
-    fn scale(block: Block, _: usize) -> Floats {
+    fn unit(block: Block) -> Floats {
         block.f16(0)
     }
 }
@@ -41,7 +41,7 @@ impl Quantised for Q4_0 {
     }
 
     #[inline(always)]
-    fn scale(block: Block, _: usize) -> Floats {
+    fn unit(block: Block) -> Floats {
         block.f16(0)
     }
 }
@@ -60,7 +60,7 @@ impl Quantised for Q4_1 {
     }
 
     #[inline(always)]
-    fn scale(block: Block, _: usize) -> Floats {
+    fn unit(block: Block) -> Floats {
         block.f16(0)
     }
 
@@ -85,7 +85,7 @@ impl Quantised for Q5_0 {
     }
 
     #[inline(always)]
-    fn scale(block: Block, _: usize) -> Floats {
+    fn unit(block: Block) -> Floats {
         block.f16(0)
     }
 }
@@ -105,7 +105,7 @@ impl Quantised for Q5_1 {
     }
 
     #[inline(always)]
-    fn scale(block: Block, _: usize) -> Floats {
+    fn unit(block: Block) -> Floats {
         block.f16(0)
     }
 

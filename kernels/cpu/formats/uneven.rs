@@ -31,7 +31,7 @@ impl Quantised for Iq4Nl {
     }
 
     #[inline(always)]
-    fn scale(block: Block, _: usize) -> Floats {
+    fn unit(block: Block) -> Floats {
         block.f16(0)
     }
 }
@@ -50,9 +50,13 @@ impl Quantised for Iq4Xs {
     }
 
     #[inline(always)]
-    fn scale(block: Block, group: usize) -> Floats {
-        let bits = block.element(4, 4, group) | (((block.u16(2) >> (2 * group)) & 3) << 4);
-        block.f16(0) * (bits.to_floats() - Floats::splat(32.0))
+    fn unit(block: Block) -> Floats {
+        block.f16(0)
+    }
+
+    #[inline(always)]
+    fn multiple(block: Block, group: usize) -> Words {
+        (block.element(4, 4, group) | (((block.u16(2) >> (2 * group)) & 3) << 4)) - Words::splat(32)
     }
 }
 
@@ -71,7 +75,7 @@ impl Quantised for Mxfp4 {
     }
 
     #[inline(always)]
-    fn scale(block: Block, _: usize) -> Floats {
+    fn unit(block: Block) -> Floats {
         cast::<_, Floats>(block.u8(0) << 23) * Floats::splat(0.5)
     }
 }

@@ -16,36 +16,50 @@ mod tile;
 
 use std::marker::PhantomData;
 
-use bytemuck::Zeroable;
-
-use super::Product;
-use super::block::{Bytes, Quantised, interleave};
-use super::vector::{CACHE_LINE, Dot, Floats, LANES, TILE, Words};
+use super::block::{Bytes, Quantised};
+use super::vector::{Dot, Floats, LANES, TILE, Words};
+use super::{Path, Product};
 use source::{Packed, Panel};
 use tile::tile;
 
 /// The most inputs that share a scale. Half a large block rounds more finely than a whole one, for 1% of the speed.
 const LONGEST_SPAN: usize = 128;
 
-/// The sizes that follow from a format.
-trait Sizes: Quantised {
-    const BLOCK: usize = Self::FORMAT.block_values();
-    const BLOCK_BYTES: usize = Self::FORMAT.block_bytes();
-    const SPAN: usize = if Self::BLOCK > LONGEST_SPAN { LONGEST_SPAN } else { Self::BLOCK };
-    const SPANS: usize = Self::BLOCK / Self::SPAN;
-    const GROUPS: usize = Self::BLOCK / Self::GROUP;
-    /// A group's share of a strip.
-    const GROUP_BYTES: usize = (Self::BLOCK_BYTES * LANES).div_ceil(Self::GROUPS);
-    /// The prefetches for each group of a panel, by which four passes fetch a strip.
-    const FETCHES: usize = Self::GROUP_BYTES.div_ceil(4 * CACHE_LINE);
-    /// The words of four codes, or of four inputs, in a group.
-    const QUADS: usize = Self::GROUP / 4;
-    const SPAN_WORDS: usize = 1 + Self::SPAN / Self::GROUP * (1 + Self::QUADS);
-    /// The vectors of a decoded group: its codes, its scale and any minimum.
-    const PANEL_VECTORS: usize = Self::QUADS + 1 + Self::ZERO.is_none() as usize;
-}
+/// A format, a way to multiply it, and the sizes that follow from the two.
+///
+/// A row is cut into *spans*, whose inputs share a scale, and a span into *runs*, which are summed as integers.
+trait Scheme {
+    type Format: Quantised;
+    type Dot: Dot;
 
-impl<F: Quantised> Sizes for F {}
+    const BLOCK: usize = Self::Format::FORMAT.block_values();
+    const BLOCK_BYTES: usize = Self::Format::FORMAT.block_bytes();
+    const SPAN: usize = if Self::BLOCK > LONGEST_SPAN { LONGEST_SPAN } else { Self::BLOCK };
+    /// A group of the format, or as much of one as a partial sum can hold.
+    const RUN: usize = {
+        let magnitude = if let Some(zero) = Self::Format::ZERO { zero } else { Self::Format::LARGEST };
+        let mut run = Self::Format::GROUP;
+        while Self::Dot::IN_HALVES && run / 2 * magnitude as usize * 127 > i16::MAX as usize {
+            run /= 2;
+        }
+        assert!(run >= 8);
+        run
+    };
+    const RUNS: usize = Self::SPAN / Self::RUN;
+    /// The words of four codes, or of four inputs, in a run.
+    const QUADS: usize = Self::RUN / 4;
+    const SPAN_WORDS: usize = 1 + Self::RUNS * (1 + Self::QUADS);
+    /// A run's share of a strip.
+    const RUN_BYTES: usize = (Self::BLOCK_BYTES * LANES * Self::RUN).div_ceil(Self::BLOCK);
+
+    const HAS_MULTIPLES: bool = Self::BLOCK > Self::Format::GROUP;
+    const HAS_MINIMUMS: bool = Self::Format::ZERO.is_none();
+    /// Whether codes are made signed, by taking off a zero of 128. They then need no correction.
+    const SIGNED: bool = {
+        assert!(Self::Format::LARGEST < 128 || matches!(Self::Format::ZERO, Some(128)));
+        Self::Dot::SIGNED_CODES && Self::Format::LARGEST >= 128
+    };
+}
 
 pub struct IntegerProduct<F, D>(PhantomData<fn(F, D)>);
 
@@ -53,38 +67,35 @@ impl<F, D> IntegerProduct<F, D> {
     pub const KERNEL: Self = Self(PhantomData);
 }
 
-impl<F: Quantised, D: Dot> Product for IntegerProduct<F, D> {
-    fn interleave(&self, rows: &[u8], strip: &mut [Bytes]) {
-        let row_bytes = strip.len();
-        for (index, block) in strip.chunks_exact_mut(F::BLOCK_BYTES).enumerate() {
-            interleave::<F>(&rows[index * F::BLOCK_BYTES..], row_bytes, block);
-        }
-    }
+impl<F: Quantised, D: Dot> Scheme for IntegerProduct<F, D> {
+    type Format = F;
+    type Dot = D;
+}
 
+impl<F: Quantised, D: Dot> Product for IntegerProduct<F, D> {
     fn encoded_words(&self, columns: usize) -> usize {
-        input::words::<F>(columns)
+        input::words::<Self>(columns / Self::SPAN)
     }
 
     fn encode(&self, input: &[Floats], encoded: &mut [u32]) {
-        input::encode::<F>(input, encoded);
+        input::encode::<Self>(input, encoded);
     }
 
-    fn uses_panel(&self, inputs: usize) -> bool {
-        inputs.div_ceil(TILE) >= F::PANEL_FROM
+    fn path(&self, inputs: usize) -> Path {
+        if inputs.div_ceil(TILE) >= F::PANEL_FROM { Path::Panel } else { Path::Stream }
     }
 
     fn multiply(&self, strip: &[Bytes], inputs: &[u32], panel: &mut Vec<Words>, outputs: &mut [Floats]) {
-        let (packed, count) = (Packed::<F>::new(strip), outputs.len());
-        outputs.fill(Floats::zeroed());
+        let (packed, count) = (Packed::<Self>::new(strip), outputs.len());
         let tiles = inputs.chunks(inputs.len() / count * TILE).zip(outputs.chunks_mut(TILE));
-        if self.uses_panel(count) {
+        if self.path(count) == Path::Panel {
             let mut panel = Panel::decode(&packed, tiles.len(), panel);
             for (inputs, outputs) in tiles {
-                tile::<F, D>(&panel, inputs, outputs);
+                tile::<Self>(&panel, inputs, outputs);
                 panel.end_pass();
             }
         } else {
-            tiles.for_each(|(inputs, outputs)| tile::<F, D>(&packed, inputs, outputs));
+            tiles.for_each(|(inputs, outputs)| tile::<Self>(&packed, inputs, outputs));
         }
     }
 }

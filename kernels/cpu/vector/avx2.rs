@@ -4,8 +4,6 @@ use std::arch::{asm, x86_64::*};
 
 use bytemuck::must_cast as cast;
 
-pub use super::look_up_each_half as look_up_halves;
-
 pub type Int = __m256i;
 pub type Float = __m256;
 
@@ -20,9 +18,12 @@ primitives! {
     fn or(a: Int, b: Int) -> Int = _mm256_or_si256(a, b);
     fn xor(a: Int, b: Int) -> Int = _mm256_xor_si256(a, b);
     fn add_words(a: Int, b: Int) -> Int = _mm256_add_epi32(a, b);
+    fn subtract_words(a: Int, b: Int) -> Int = _mm256_sub_epi32(a, b);
+    fn add_halves(a: Int, b: Int) -> Int = _mm256_add_epi16(a, b);
     fn shift_left(a: Int, bits: i32) -> Int = _mm256_sllv_epi32(a, splat(bits));
     fn shift_right(a: Int, bits: i32) -> Int = _mm256_srlv_epi32(a, splat(bits));
-    fn add_byte_products(sum: Int, a: Int, b: Int) -> Int = _mm256_add_epi16(sum, _mm256_maddubs_epi16(a, b));
+    fn shift_each_right(a: Int, bits: Int) -> Int = _mm256_srlv_epi32(a, bits);
+    fn byte_products(a: Int, b: Int) -> Int = _mm256_maddubs_epi16(a, b);
     fn half_products(a: Int, b: Int) -> Int = _mm256_madd_epi16(a, b);
     fn look_up_bytes(a: Int, table: [u8; 16]) -> Int = _mm256_shuffle_epi8(cast([table; 2]), a);
     fn zero_extend(halves: [u16; 8]) -> Int = _mm256_cvtepu16_epi32(cast(halves));
@@ -41,6 +42,11 @@ primitives! {
         _mm256_permutevar8x32_ps(a, xor(cast([0, 1, 2, 3, 4, 5, 6, 7]), splat(distance)))
     };
 
+    /// Moves the signs of `a` to `b`, since the instruction takes one side as unsigned.
+    fn signed_dot(sum: Int, a: Int, b: Int) -> Int = {
+        add_words(sum, half_products(byte_products(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a)), splat(0x0001_0001)))
+    };
+
     fn round_to_bytes(a: Float) -> [i8; 8] = {
         let [low, high] = cast(_mm256_cvtps_epi32(a));
         let halves = _mm_packs_epi32(low, high);
@@ -52,7 +58,17 @@ primitives! {
         let mut sum = sum;
         asm!(
             "{{vex}} vpdpbusd {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b,
-            options(pure, nomem, nostack, preserves_flags),
+            options(nomem, nostack, preserves_flags),
+        );
+        sum
+    };
+
+    /// Only where [`has_fused_dot`].
+    fn fused_half_dot(sum: Int, a: Int, b: Int) -> Int = {
+        let mut sum = sum;
+        asm!(
+            "{{vex}} vpdpwssd {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b,
+            options(nomem, nostack, preserves_flags),
         );
         sum
     };

@@ -18,9 +18,12 @@ primitives! {
     fn or(a: Int, b: Int) -> Int = _mm512_or_si512(a, b);
     fn xor(a: Int, b: Int) -> Int = _mm512_xor_si512(a, b);
     fn add_words(a: Int, b: Int) -> Int = _mm512_add_epi32(a, b);
+    fn subtract_words(a: Int, b: Int) -> Int = _mm512_sub_epi32(a, b);
+    fn add_halves(a: Int, b: Int) -> Int = _mm512_add_epi16(a, b);
     fn shift_left(a: Int, bits: i32) -> Int = _mm512_sllv_epi32(a, splat(bits));
     fn shift_right(a: Int, bits: i32) -> Int = _mm512_srlv_epi32(a, splat(bits));
-    fn add_byte_products(sum: Int, a: Int, b: Int) -> Int = _mm512_add_epi16(sum, _mm512_maddubs_epi16(a, b));
+    fn shift_each_right(a: Int, bits: Int) -> Int = _mm512_srlv_epi32(a, bits);
+    fn byte_products(a: Int, b: Int) -> Int = _mm512_maddubs_epi16(a, b);
     fn half_products(a: Int, b: Int) -> Int = _mm512_madd_epi16(a, b);
     fn look_up_bytes(a: Int, table: [u8; 16]) -> Int = _mm512_shuffle_epi8(cast([table; 4]), a);
     fn zero_extend(halves: [u16; 16]) -> Int = _mm512_cvtepu16_epi32(cast(halves));
@@ -41,6 +44,12 @@ primitives! {
         _mm512_permutexvar_ps(xor(lanes, splat(distance)), a)
     };
 
+    /// Moves the signs of `a` to `b`, since the instruction takes one side as unsigned.
+    fn signed_dot(sum: Int, a: Int, b: Int) -> Int = {
+        let b = _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), splat(0), b);
+        add_words(sum, half_products(byte_products(_mm512_abs_epi8(a), b), splat(0x0001_0001)))
+    };
+
     /// Permutes 64 entries at a time and blends by the upper bits, which is several times faster than gathering.
     fn look_up_halves(a: Int, table: &[u16]) -> Int = {
         let by = |bit: i16, clear, set| {
@@ -49,8 +58,9 @@ primitives! {
         let mut found = splat(0);
         for (page, table) in (0..).zip(cast_slice::<_, [Int; 8]>(table)) {
             let part = |index: usize| _mm512_permutex2var_epi16(table[2 * index], a, table[2 * index + 1]);
+            let (low, high) = (by(64, part(0), part(1)), by(64, part(2), part(3)));
             let reaches = _mm512_cmpge_epu16_mask(a, _mm512_set1_epi16(256 * page));
-            found = _mm512_mask_blend_epi16(reaches, found, by(128, by(64, part(0), part(1)), by(64, part(2), part(3))));
+            found = _mm512_mask_blend_epi16(reaches, found, by(128, low, high));
         }
         found
     };
@@ -60,7 +70,17 @@ primitives! {
         let mut sum = sum;
         asm!(
             "vpdpbusd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b,
-            options(pure, nomem, nostack, preserves_flags),
+            options(nomem, nostack, preserves_flags),
+        );
+        sum
+    };
+
+    /// Only where [`has_fused_dot`].
+    fn fused_half_dot(sum: Int, a: Int, b: Int) -> Int = {
+        let mut sum = sum;
+        asm!(
+            "vpdpwssd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b,
+            options(nomem, nostack, preserves_flags),
         );
         sum
     };

@@ -7,12 +7,14 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
 use bytemuck::{Pod, Zeroable, must_cast as cast, must_cast_ref as cast_ref};
 use half::{bf16, f16};
+use kiln_gguf::Format;
 
 /// Defines primitives that are one expression of intrinsics each.
 macro_rules! primitives {
     ($($(#[$note:meta])* fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
         $(#[$note])*
         #[inline(always)]
+        #[allow(unused_unsafe)]
         pub fn $name($($argument: $type),*) -> $result {
             // SAFETY: the module is compiled only for targets that have its instructions.
             unsafe { $body }
@@ -44,7 +46,9 @@ macro_rules! opaque_in {
 #[cfg_attr(target_arch = "aarch64", path = "neon.rs")]
 mod isa;
 
+pub use dot::{Dot, HalfDot, Instructions, Plain};
 pub use isa::{TILE, prefetch};
+pub use table::{Indices, Table};
 
 /// The 32-bit lanes of a vector.
 pub const LANES: usize = 2 * size_of::<isa::Int>() / 4;
@@ -56,8 +60,19 @@ pub const CACHE_LINE: usize = 64;
 pub fn read_ahead(address: *const u8, bytes: usize) {
     // Somewhat more than one core reads in the time that memory takes to answer.
     const DISTANCE: usize = 8192;
-    for line in (0..bytes).step_by(CACHE_LINE) {
-        prefetch(address.wrapping_add(DISTANCE + line));
+    prefetch_all(address.wrapping_add(DISTANCE), bytes);
+}
+
+/// Asks for what follows `value` in memory.
+#[inline(always)]
+pub fn prefetch_next<T>(value: &T) {
+    prefetch_all(std::ptr::from_ref(value).wrapping_add(1).cast(), size_of::<T>());
+}
+
+#[inline(always)]
+pub fn prefetch_all(address: *const u8, bytes: usize) {
+    for line in 0..bytes.div_ceil(CACHE_LINE) {
+        prefetch(address.wrapping_add(line * CACHE_LINE));
     }
 }
 
@@ -90,7 +105,7 @@ macro_rules! operators {
     )*};
 }
 
-operators!(Words: Add add add_words, BitAnd bitand and, BitOr bitor or, BitXor bitxor xor);
+operators!(Words: Add add add_words, Sub sub subtract_words, BitAnd bitand and, BitOr bitor or, BitXor bitxor xor);
 operators!(Floats: Add add add, Sub sub subtract, Mul mul multiply, Div div divide);
 
 impl Shl<usize> for Words {
@@ -148,23 +163,11 @@ impl Words {
         Self(both!(isa::look_up_bytes: self; table))
     }
 
-    /// Replaces each half by the entry of `table` that it names.
+    /// The same value. Left to itself, the compiler regroups a run of additions into a tree that spills registers.
     #[inline(always)]
-    pub fn look_up_halves<const N: usize>(self, table: &Table<N>) -> Self {
-        Self(both!(isa::look_up_halves: self; &table.0))
+    fn opaque(self) -> Self {
+        Self(both!(isa::opaque: self))
     }
-}
-
-/// A table for [`Words::look_up_halves`], whose length is a power of two from 256 on.
-#[repr(C, align(64))]
-pub struct Table<const N: usize>(pub [u16; N]);
-
-/// The primitive of [`Words::look_up_halves`], for levels that have no instruction for it.
-#[cfg(not(target_feature = "avx512bw"))]
-#[inline(always)]
-pub fn look_up_each_half(indices: isa::Int, table: &[u16]) -> isa::Int {
-    let indices: [u16; LANES] = cast(indices);
-    cast::<[u16; LANES], _>(std::array::from_fn(|half| table[usize::from(indices[half]) % table.len()]))
 }
 
 impl Floats {
@@ -241,10 +244,14 @@ impl Floats {
 
 /// A floating-point type that is stored as it is and widened to `f32` for arithmetic.
 pub trait Element: Pod + Sync {
+    const FORMAT: Format;
+
     fn widen(values: &[Self; LANES]) -> Floats;
 }
 
 impl Element for f32 {
+    const FORMAT: Format = Format::F32;
+
     #[inline(always)]
     fn widen(values: &[Self; LANES]) -> Floats {
         cast(*values)
@@ -252,6 +259,8 @@ impl Element for f32 {
 }
 
 impl Element for f16 {
+    const FORMAT: Format = Format::F16;
+
     #[inline(always)]
     fn widen(values: &[Self; LANES]) -> Floats {
         let [low, high] = cast(*values);
@@ -260,60 +269,15 @@ impl Element for f16 {
 }
 
 impl Element for bf16 {
+    const FORMAT: Format = Format::BF16;
+
     #[inline(always)]
     fn widen(values: &[Self; LANES]) -> Floats {
         cast(Words::widen(cast_ref(values)) << 16)
     }
 }
 
-/// A way to sum, in each lane, the products of four unsigned bytes (codes) and four signed ones (inputs, -127 to 127).
-pub trait Dot: 'static {
-    const NAME: &str;
-    /// The greatest magnitude that a partial sum can hold, counting two products for each call of `step`.
-    const CAPACITY: usize;
-    /// Whether `step` takes codes as signed after all, which matters for those above 127.
-    const SIGNED_CODES: bool = false;
-
-    fn is_available() -> bool;
-
-    /// A partial sum that is to be added to `sum`.
-    fn start(sum: Words) -> Words;
-
-    fn step(partial: Words, codes: Words, inputs: Words) -> Words;
-
-    /// Adds a partial sum, times `weight`, to the `sum` that it was started with. The weight is 1 unless codes were
-    /// split to fit `CAPACITY`.
-    fn finish(sum: Words, partial: Words, weight: u16) -> Words;
-}
-
-/// Dot products through 16-bit sums, which every level has.
-pub struct Pairwise;
-
-impl Dot for Pairwise {
-    const NAME: &str = "plain";
-    const CAPACITY: usize = i16::MAX as usize;
-
-    fn is_available() -> bool {
-        true
-    }
-
-    #[inline(always)]
-    fn start(_: Words) -> Words {
-        Words::zeroed()
-    }
-
-    #[inline(always)]
-    fn step(partial: Words, codes: Words, inputs: Words) -> Words {
-        // Left to itself, the compiler regroups a run of these additions into a tree that spills from the registers.
-        Words(both!(isa::opaque: Words(both!(isa::add_byte_products: partial, codes, inputs))))
-    }
-
-    #[inline(always)]
-    fn finish(sum: Words, partial: Words, weight: u16) -> Words {
-        let weights = Words::splat(u32::from(weight) * 0x0001_0001);
-        sum + Words(both!(isa::half_products: partial, weights))
-    }
-}
-
+mod dot;
 #[cfg(any(target_feature = "avx2", target_arch = "aarch64"))]
 pub mod fused;
+mod table;

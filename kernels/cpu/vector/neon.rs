@@ -4,8 +4,6 @@ use std::arch::{aarch64::*, asm};
 
 use bytemuck::must_cast as cast;
 
-pub use super::look_up_each_half as look_up_halves;
-
 pub type Int = uint32x4_t;
 pub type Float = float32x4_t;
 
@@ -20,8 +18,13 @@ primitives! {
     fn or(a: Int, b: Int) -> Int = vorrq_u32(a, b);
     fn xor(a: Int, b: Int) -> Int = veorq_u32(a, b);
     fn add_words(a: Int, b: Int) -> Int = vaddq_u32(a, b);
+    fn subtract_words(a: Int, b: Int) -> Int = vsubq_u32(a, b);
+    fn add_halves(a: Int, b: Int) -> Int = cast(vaddq_u16(cast(a), cast(b)));
+    fn signed_dot(sum: Int, a: Int, b: Int) -> Int = cast(vpadalq_s16(cast(sum), cast(byte_products(a, b))));
+    fn fused_half_dot(sum: Int, a: Int, b: Int) -> Int = add_words(sum, half_products(a, b));
     fn shift_left(a: Int, bits: i32) -> Int = vshlq_u32(a, vdupq_n_s32(bits));
     fn shift_right(a: Int, bits: i32) -> Int = vshlq_u32(a, vdupq_n_s32(-bits));
+    fn shift_each_right(a: Int, bits: Int) -> Int = vshlq_u32(a, vnegq_s32(cast(bits)));
     fn look_up_bytes(a: Int, table: [u8; 16]) -> Int = cast(vqtbl1q_u8(cast(table), cast(a)));
     fn zero_extend(halves: [u16; 4]) -> Int = vmovl_u16(cast(halves));
     fn to_float(a: Int) -> Float = vcvtq_f32_s32(cast(a));
@@ -36,9 +39,9 @@ primitives! {
     fn from_f16(halves: [u16; 4]) -> Float = vcvt_f32_f16(vreinterpret_f16_u16(cast(halves)));
     fn prefetch(address: *const u8) -> () = asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack));
 
-    fn add_byte_products(sum: Int, a: Int, b: Int) -> Int = {
+    fn byte_products(a: Int, b: Int) -> Int = {
         let (a, b): (int8x16_t, int8x16_t) = (cast(a), cast(b));
-        cast(vaddq_s16(cast(sum), vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b))))
+        cast(vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)))
     };
 
     fn half_products(a: Int, b: Int) -> Int = {
@@ -57,7 +60,7 @@ primitives! {
         asm!(
             ".arch_extension dotprod",
             "sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b,
-            options(pure, nomem, nostack, preserves_flags),
+            options(nomem, nostack, preserves_flags),
         );
         sum
     };

@@ -4,8 +4,6 @@ use std::arch::x86_64::*;
 
 use bytemuck::must_cast as cast;
 
-pub use super::look_up_each_half as look_up_halves;
-
 pub type Int = __m128i;
 pub type Float = __m128;
 
@@ -20,6 +18,8 @@ primitives! {
     fn or(a: Int, b: Int) -> Int = _mm_or_si128(a, b);
     fn xor(a: Int, b: Int) -> Int = _mm_xor_si128(a, b);
     fn add_words(a: Int, b: Int) -> Int = _mm_add_epi32(a, b);
+    fn subtract_words(a: Int, b: Int) -> Int = _mm_sub_epi32(a, b);
+    fn add_halves(a: Int, b: Int) -> Int = _mm_add_epi16(a, b);
     fn shift_left(a: Int, bits: i32) -> Int = _mm_sll_epi32(a, _mm_cvtsi32_si128(bits));
     fn shift_right(a: Int, bits: i32) -> Int = _mm_srl_epi32(a, _mm_cvtsi32_si128(bits));
     fn half_products(a: Int, b: Int) -> Int = _mm_madd_epi16(a, b);
@@ -33,6 +33,11 @@ primitives! {
     fn max(a: Float, b: Float) -> Float = _mm_max_ps(a, b);
     fn min(a: Float, b: Float) -> Float = _mm_min_ps(a, b);
     fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T0>(address.cast());
+
+    fn shift_each_right(a: Int, bits: Int) -> Int = {
+        let (a, bits): ([u32; 4], [u32; 4]) = (cast(a), cast(bits));
+        cast::<[u32; 4], _>(std::array::from_fn(|lane| a[lane] >> bits[lane]))
+    };
 
     fn swap_lanes(a: Float, distance: i32) -> Float = {
         if distance == 1 { _mm_shuffle_ps::<0b10_11_00_01>(a, a) } else { _mm_shuffle_ps::<0b01_00_11_10>(a, a) }
@@ -58,16 +63,27 @@ primitives! {
 
 #[cfg(target_feature = "ssse3")]
 primitives! {
-    fn add_byte_products(sum: Int, a: Int, b: Int) -> Int = _mm_add_epi16(sum, _mm_maddubs_epi16(a, b));
+    fn byte_products(a: Int, b: Int) -> Int = _mm_maddubs_epi16(a, b);
     fn look_up_bytes(a: Int, table: [u8; 16]) -> Int = _mm_shuffle_epi8(cast(table), a);
+
+    /// Moves the signs of `a` to `b`, since the instruction takes one side as unsigned.
+    fn signed_dot(sum: Int, a: Int, b: Int) -> Int = {
+        add_words(sum, half_products(byte_products(_mm_abs_epi8(a), _mm_sign_epi8(b, a)), splat(0x0001_0001)))
+    };
 }
 
 #[cfg(not(target_feature = "ssse3"))]
 primitives! {
-    fn add_byte_products(sum: Int, a: Int, b: Int) -> Int = {
-        let even = _mm_mullo_epi16(and(a, splat(0x00ff_00ff)), _mm_srai_epi16::<8>(_mm_slli_epi16::<8>(b)));
-        let odd = _mm_mullo_epi16(_mm_srli_epi16::<8>(a), _mm_srai_epi16::<8>(b));
-        _mm_add_epi16(sum, _mm_add_epi16(even, odd))
+    fn even_bytes(a: Int) -> Int = odd_bytes(_mm_slli_epi16::<8>(a));
+    fn odd_bytes(a: Int) -> Int = _mm_srai_epi16::<8>(a);
+
+    fn byte_products(a: Int, b: Int) -> Int = {
+        add_halves(_mm_mullo_epi16(even_bytes(a), even_bytes(b)), _mm_mullo_epi16(odd_bytes(a), odd_bytes(b)))
+    };
+
+    fn signed_dot(sum: Int, a: Int, b: Int) -> Int = {
+        let (even, odd) = (half_products(even_bytes(a), even_bytes(b)), half_products(odd_bytes(a), odd_bytes(b)));
+        add_words(sum, add_words(even, odd))
     };
 
     fn look_up_bytes(a: Int, table: [u8; 16]) -> Int = {
