@@ -27,7 +27,7 @@ USUAL = [
     checkpoints.checkpoints,
     checkpoints.hub,
 ]
-ON_REQUEST = [logits.every_pair, logits.gpus]
+ON_REQUEST = [logits.every_pair, logits.gpus, logits.accuracy]
 CHECKS: dict[str, Callable[[Harness], Iterator[Verdict]]] = {check.__name__: check for check in USUAL + ON_REQUEST}
 
 

@@ -126,3 +126,30 @@ def smollm2(h: Harness) -> Iterator[Verdict]:
         tokens = json.loads(h.kiln("tokenize", model, "--chat", stdin=json.dumps(CHAT)))
         yield compare(h, kind, model, twin, tokens, kind)
         yield joke(h, model, twin, kind)
+
+
+def against_stock(h: Harness, case: str, model: Path, twin: Path, tokens: list[int]) -> Verdict:
+    """No variant's error may be larger than llama.cpp's with its defaults, in a batch or token by token."""
+    ids, out = ",".join(map(str, tokens)), h.scratch / "logits.f32"
+    reference, shares = reference_logits(h, twin, tokens), []
+    for mode in ([], ["--step"]):
+        h.oracle("logits", model, ids, out, "--stock", *mode)
+        stock = np.median(errors(out, reference))
+        for variant in h.variants:
+            h.logits(model, ids, out, variant, *mode)
+            shares.append(np.median(errors(out, reference)) / stock)
+    return Verdict(case, bool(np.max(shares) <= 1), f"{np.min(shares):.2f} to {np.max(shares):.2f} of llama.cpp's error")
+
+
+def accuracy(h: Harness) -> Iterator[Verdict]:
+    """Each type on a tiny llama, and SmolLM2."""
+    model, twin = h.scratch / "model.gguf", h.scratch / "twin.gguf"
+    for seed, kind in enumerate(TYPES, 1):
+        tiny_models.write("llama", str(model), kind, seed)
+        tiny_models.write("llama", str(twin), kind, seed, dequantized=True)
+        yield against_stock(h, f"llama {kind}", model, twin, random_tokens(2 * SHORT, seed))
+    for kind in TIES:
+        model = Path(h.oracle("smollm2", kind).strip())
+        h.oracle("bin", "quantize", "--allow-requantize", model, twin, "F32")
+        tokens = json.loads(h.kiln("tokenize", model, "--chat", stdin=json.dumps(CHAT)))
+        yield against_stock(h, f"SmolLM2 {kind}", model, twin, tokens)

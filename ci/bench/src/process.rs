@@ -9,9 +9,6 @@ use anyhow::{Context, Result, ensure};
 pub struct Finished {
     pub output: Vec<u8>,
     pub seconds: f64,
-    /// Of the process and its children.
-    pub user_seconds: f64,
-    pub system_seconds: f64,
     /// The most resident memory of the process, or of any one child of its own.
     pub peak_bytes: f64,
 }
@@ -28,12 +25,5 @@ pub fn run(command: &mut Command) -> Result<Finished> {
     let (mut status, mut usage) = (-1, unsafe { std::mem::zeroed() });
     unsafe { libc::wait4(child.id() as libc::pid_t, &mut status, 0, &mut usage) };
     ensure!(status == 0, "this failed; run it to see why: {command:?}");
-    let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
-    Ok(Finished {
-        output,
-        seconds: start.elapsed().as_secs_f64(),
-        user_seconds: seconds(usage.ru_utime),
-        system_seconds: seconds(usage.ru_stime),
-        peak_bytes: usage.ru_maxrss as f64 * 1024.0,
-    })
+    Ok(Finished { output, seconds: start.elapsed().as_secs_f64(), peak_bytes: usage.ru_maxrss as f64 * 1024.0 })
 }
