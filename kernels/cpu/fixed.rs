@@ -16,7 +16,7 @@ use super::{Path, Product};
 
 const SPAN: usize = 256;
 
-/// The columns of a matrix must be a multiple of this.
+/// Columns are taken so many at a time, and the last are filled up with zeros.
 pub const PIECE: usize = 32;
 
 /// An encoded span starts with its scale, and what takes off its excess.
@@ -98,7 +98,7 @@ struct Rounded<'a> {
 
 impl<C: Columns, D: HalfDot> Product for FixedProduct<C, D> {
     fn encoded_words(&self, columns: usize) -> usize {
-        columns / 2 + HEAD * columns.div_ceil(SPAN)
+        columns.next_multiple_of(PIECE) / 2 + HEAD * columns.div_ceil(SPAN)
     }
 
     fn encode(&self, input: &[Floats], encoded: &mut [u32]) {
@@ -106,6 +106,7 @@ impl<C: Columns, D: HalfDot> Product for FixedProduct<C, D> {
             let scale = Self::scale(sum_of_squares(values));
             let (factor, halves): (f32, &mut [i16]) = (scale.recip(), cast_slice_mut(&mut span[HEAD..]));
             halves.iter_mut().zip(values).for_each(|(half, value)| *half = (value * factor + ROUNDER).to_bits() as i16);
+            halves[values.len()..].fill(0);
             let excess: i32 = halves.as_chunks().0.iter().map(|&quad| D::excess(quad)).sum();
             [span[0], span[1]] = [scale.to_bits(), -excess as u32];
         }
@@ -126,7 +127,7 @@ impl<C: Columns, D: HalfDot> Product for FixedProduct<C, D> {
         let share = span_bytes.div_ceil(outputs.len().div_ceil(D::TILE)).next_multiple_of(CACHE_LINE);
         outputs.fill(Floats::zeroed());
         for (index, first) in (0..width).step_by(SPAN).enumerate() {
-            let columns = &mut columns[..SPAN.min(width - first)];
+            let columns = &mut columns[..SPAN.min(width - first).next_multiple_of(PIECE)];
             for (piece, columns) in (first / PIECE..).zip(columns.as_chunks_mut().0) {
                 C::piece(strip, piece, columns);
             }

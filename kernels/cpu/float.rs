@@ -63,7 +63,9 @@ impl<E: Element> Columns for FloatProduct<E> {
 
     #[inline(always)]
     fn piece(strip: &[Bytes], index: usize, columns: &mut [Floats; PIECE]) {
-        columns.iter_mut().zip(&cast_slice(strip)[index * PIECE..]).for_each(|(column, from)| *column = E::widen(from));
+        let stored: &[[E; LANES]] = &cast_slice(strip)[index * PIECE..];
+        columns.iter_mut().zip(stored).for_each(|(column, stored)| *column = E::widen(stored));
+        columns[stored.len().min(PIECE)..].fill(Floats::zeroed());
     }
 }
 

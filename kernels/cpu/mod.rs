@@ -26,7 +26,7 @@ pub trait Product: Sync {
     /// The words that an input of `columns` values takes once encoded.
     fn encoded_words(&self, columns: usize) -> usize;
 
-    /// Puts one input in the form that `multiply` reads.
+    /// Puts one input, with zeros after its end, in the form that `multiply` reads.
     fn encode(&self, input: &[Floats], encoded: &mut [u32]);
 
     /// How `multiply` takes so many inputs.
@@ -60,10 +60,10 @@ pub struct Kernels {
 }
 
 impl Kernels {
-    /// The fastest for a matrix of so many columns, and so many inputs.
-    pub fn product(self, columns: usize, inputs: usize) -> &'static dyn Product {
+    /// The fastest for so many inputs.
+    pub fn product(self, inputs: usize) -> &'static dyn Product {
         match self.fixed {
-            Some((least, fixed)) if inputs >= least && columns.is_multiple_of(fixed::PIECE) => fixed,
+            Some((least, fixed)) if inputs >= least => fixed,
             _ => self.usual,
         }
     }

@@ -14,7 +14,6 @@ pub fn measure(threads: usize) -> Result<f64> {
     let mut buffer = MmapMut::map_anon(BYTES)?;
     buffer.advise(Advice::HugePage).ok();
     buffer.fill(1);
-    let read = |part: &[u8]| std::hint::black_box(part.as_chunks::<64>().0.iter().fold(0, |all, line| all ^ line[0]));
     let pass = |_| {
         let start = Instant::now();
         std::thread::scope(|scope| {
@@ -23,4 +22,18 @@ pub fn measure(threads: usize) -> Result<f64> {
         BYTES as f64 / start.elapsed().as_secs_f64()
     };
     Ok((0..PASSES).map(pass).fold(0.0, f64::max))
+}
+
+fn read(part: &[u8]) -> u8 {
+    let first = |line: &[u8; 64]| {
+        // Without this, the rate is up to 15% lower, which would flatter the engines.
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch of any address is harmless.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().wrapping_add(4096).cast());
+        }
+        line[0]
+    };
+    std::hint::black_box(part.as_chunks().0.iter().map(first).fold(0, |all, byte| all ^ byte))
 }

@@ -144,7 +144,8 @@ fn main() -> Result<()> {
     for (name, recipe) in survey::recipes().filter(|_| bench.survey) {
         let model = tempfile::NamedTempFile::new()?;
         fs::write(&model, recipe.generate())?;
-        println!("{}", bench.row(&name, model.path(), bandwidth)?);
+        let row = bench.row(&name, model.path(), bandwidth);
+        println!("{}", row.unwrap_or_else(|error| format!("| {name} | {error} |")));
     }
     Ok(())
 }

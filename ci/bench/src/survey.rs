@@ -15,8 +15,8 @@ pub fn recipes() -> impl Iterator<Item = (String, Recipe)> {
             ("", Recipe { inner: 4096, ..recipe })
         };
         let heads = (2048 / recipe.head_size).max(8);
-        let sizes =
-            Recipe { layers: 4, width: 2048, heads, kv_heads: heads / 4, window: 128, vocabulary: 4096, ..recipe };
+        let kv_heads = if recipe.family == Family::DeepSeek2 { 1 } else { heads / 4 };
+        let sizes = Recipe { layers: 4, width: 2048, heads, kv_heads, window: 128, vocabulary: 4096, ..recipe };
         (format!("{}{kind} {}", recipe.family, recipe.format), sizes)
     })
 }

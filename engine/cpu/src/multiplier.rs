@@ -171,7 +171,7 @@ impl Multiplier {
     ) -> ([Operands<'a>; N], &'a mut Threads) {
         let count = routes.last().map_or(0, |route| route.inputs.end);
         let dots = self.weights.dots;
-        let product = |matrix: &Matrix| dots.kernels(matrix.format()).product(matrix.columns(), count / routes.len());
+        let product = |matrix: &Matrix| dots.kernels(matrix.format()).product(count / routes.len());
         for (index, matrix) in matrices.iter().enumerate() {
             if matrices[..index].iter().all(|earlier| earlier.format() != matrix.format()) {
                 self.encode(matrix, product(matrix), count, input);
@@ -194,6 +194,7 @@ impl Multiplier {
         self.threads.for_each(rows, |(index, encoded), scratch| {
             let row = first_of(&mut scratch.vectors, columns.div_ceil(LANES));
             input(*index, row);
+            cast_slice_mut(row)[columns..].fill(0f32);
             product.encode(row, encoded);
         });
     }

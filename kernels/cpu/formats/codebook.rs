@@ -1,6 +1,6 @@
 //! Formats whose codes are entries of a codebook.
 //!
-//! A look-up gives two entries of four levels, or two of eight. One shuffle of bytes
+//! A look-up gives an entry of four levels, or of eight. One shuffle of bytes
 //! then turns levels and signs into codes.
 
 use std::ops::Range;
@@ -23,11 +23,11 @@ const fn table<const QUADS: usize, const ENTRIES: usize>(book: &Codebook<QUADS>)
     Table::new(entries)
 }
 
-/// Entries `2 * pair` and the next, whose indices have their low bytes in the array at `offset`.
+/// Entry `index`, where the array at `offset` has the low bytes of the indices. `high` is for it and its neighbour.
 #[inline(always)]
-fn entries<const N: usize>(table: &Table<N>, block: Block, offset: usize, pair: usize, high: [Words; 2]) -> [Words; 2] {
-    let indices = |which: usize| Indices { byte: pair % 2 * 2 + which, high: high[which] };
-    table.look_up(block.bytes(offset + pair / 2 * 4), [indices(0), indices(1)])
+fn entry<const N: usize>(table: &Table<N>, block: Block, offset: usize, index: usize, high: [Words; 2]) -> Words {
+    let indices = |which: usize| Indices { byte: index % 4 / 2 * 2 + which, high: high[which] };
+    table.look_up(block.bytes(offset + index / 4 * 4), [indices(0), indices(1)], index % 2)
 }
 
 /// Two fields of `width` bits, the second `stride` bits above the first.
@@ -36,11 +36,10 @@ fn two_fields(bits: Words, width: usize, stride: usize) -> [Words; 2] {
     [bits & ((1 << width) - 1), (bits >> stride) & ((1 << width) - 1)]
 }
 
-/// The levels of the eight values from `at` on, given the two entries of eight that cover their 16.
+/// The levels of an entry of eight.
 #[inline(always)]
-fn eight_levels(entries: [Words; 2], at: usize) -> [Words; 2] {
-    let both = entries[at / 8 % 2];
-    [both & 0x0303_0303, (both >> 2) & 0x0303_0303]
+fn eight_levels(entry: Words) -> [Words; 2] {
+    [entry & 0x0303_0303, (entry >> 2) & 0x0303_0303]
 }
 
 /// Eight flags, in bit 3 of a byte each, from the seven bits of `seven`: an even number of them is set.
@@ -81,7 +80,7 @@ fn odd(number: Words) -> Words {
 fn ternary(block: Block, offset: usize, at: usize, high: [Words; 2], down: Words) -> [Words; 2] {
     static TABLE: Table<2048> = table(&IQ1);
     let twice = (down << 3) | (down << 11);
-    let levels = eight_levels(entries(&TABLE, block, offset, at / 16, high), at);
+    let levels = eight_levels(entry(&TABLE, block, offset, at / 8, high));
     coded(levels, [twice | (twice << 16); 2], [2, 10, 18, 0, 0, 0, 0, 0, 0, 8, 16, 0, 0, 0, 0, 0])
 }
 
@@ -152,9 +151,9 @@ impl Quantised for Iq2Xxs {
     fn codes(block: Block, at: usize) -> [Words; 2] {
         static TABLE: Table<256> = table(&IQ2_XXS);
         let group = 2 + at / 32 * 8;
-        let entries = entries(&TABLE, block, group, at / 16 % 2, Zeroable::zeroed());
+        let entry = entry(&TABLE, block, group, at / 8 % 4, Zeroable::zeroed());
         let flags = even_flags((block.word(group + 4) >> (at / 8 % 4 * 7)) & 127);
-        coded(eight_levels(entries, at), flags, const { signed(IQ2_XXS.levels, 1, 43) })
+        coded(eight_levels(entry), flags, const { signed(IQ2_XXS.levels, 1, 43) })
     }
 
     #[inline(always)]
@@ -183,9 +182,9 @@ impl Quantised for Iq2Xs {
         static TABLE: Table<512> = table(&IQ2_XS);
         let offset = 2 + at / 16 * 4;
         let indices = |byte: usize| Indices { byte, high: block.element(offset, 1, 8 * byte + 8) };
-        let entries = TABLE.look_up(block.bytes(offset), [indices(0), indices(2)]);
+        let entry = TABLE.look_up(block.bytes(offset), [indices(0), indices(2)], at / 8 % 2);
         let flags = even_flags(block.element(2, 16, at / 8) >> 9);
-        coded(eight_levels(entries, at), flags, const { signed(IQ2_XS.levels, 1, 43) })
+        coded(eight_levels(entry), flags, const { signed(IQ2_XS.levels, 1, 43) })
     }
 
     #[inline(always)]
@@ -213,8 +212,8 @@ impl Quantised for Iq2S {
     #[inline(always)]
     fn codes(block: Block, at: usize) -> [Words; 2] {
         static TABLE: Table<1024> = table(&IQ2_S);
-        let entries = entries(&TABLE, block, 2, at / 16, two_fields(block.element(66, 4, at / 16), 2, 2));
-        coded(eight_levels(entries, at), eight(at, |at| block.flags(34, at, 3)), const { signed(IQ2_S.levels, 1, 43) })
+        let entry = entry(&TABLE, block, 2, at / 8, two_fields(block.element(66, 4, at / 16), 2, 2));
+        coded(eight_levels(entry), eight(at, |at| block.flags(34, at, 3)), const { signed(IQ2_S.levels, 1, 43) })
     }
 
     #[inline(always)]
@@ -240,7 +239,11 @@ impl Quantised for Iq3Xxs {
     #[inline(always)]
     fn codes(block: Block, at: usize) -> [Words; 2] {
         static TABLE: Table<256> = table(&IQ3_XXS);
-        let entries = entries(&TABLE, block, 2, at / 8, Zeroable::zeroed());
+        let entries = eight(
+            at,
+            #[inline(always)]
+            |at| entry(&TABLE, block, 2, at / 4, Zeroable::zeroed()),
+        );
         let flags = even_flags((block.word(66 + at / 32 * 4) >> (at / 8 % 4 * 7)) & 127);
         coded(entries, flags, const { signed(IQ3_XXS.levels, 2, 31) })
     }
@@ -269,8 +272,12 @@ impl Quantised for Iq3S {
     #[inline(always)]
     fn codes(block: Block, at: usize) -> [Words; 2] {
         static TABLE: Table<512> = table(&IQ3_S);
-        let entries =
-            entries(&TABLE, block, 2, at / 8, two_fields(block.element(66, 8, at / 32) >> (at % 32 / 4), 1, 1));
+        let high = two_fields(block.element(66, 8, at / 32) >> (at % 32 / 4), 1, 1);
+        let entries = eight(
+            at,
+            #[inline(always)]
+            |at| entry(&TABLE, block, 2, at / 4, high),
+        );
         coded(entries, eight(at, |at| block.flags(74, at, 3)), const { signed(IQ3_S.levels, 1, 15) })
     }
 

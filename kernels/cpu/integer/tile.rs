@@ -7,7 +7,10 @@ use bytemuck::{Zeroable, must_cast as cast};
 
 use super::source::{Source, Span};
 use super::{Scheme, input};
-use crate::kernels::vector::{Dot, Floats, TILE, Words};
+use crate::kernels::vector::{Dot, Floats, TILE, Words, prefetch_all};
+
+/// From so many columns on, a chunk's inputs outgrow a core's own caches, and each tile fetches the next one's.
+const LONG_ROW: usize = 4096;
 
 /// Sets `outputs` to a strip times up to `TILE` inputs.
 pub fn tile<S: Scheme>(source: impl Source, inputs: &[u32], outputs: &mut [Floats]) {
@@ -38,6 +41,11 @@ fn tile_of<S: Scheme, const N: usize>(source: impl Source, inputs: &[u32], strid
     let mut totals = [Floats::zeroed(); N];
     for (weights, span) in source.spans(0..spans).zip(0..spans) {
         let words = span * S::SPAN_WORDS..(span + 1) * S::SPAN_WORDS;
+        if N == TILE && spans * S::SPAN >= LONG_ROW {
+            for input in inputs {
+                prefetch_all(input.as_ptr().wrapping_add(TILE * stride + words.start).cast(), 4 * S::SPAN_WORDS);
+            }
+        }
         // SAFETY: each input holds as many spans. To check that again would cost several percent.
         add_span::<S, N>(weights, inputs.map(|input| unsafe { input.get_unchecked(words.clone()) }), &mut totals);
     }

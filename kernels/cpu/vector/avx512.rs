@@ -51,16 +51,18 @@ primitives! {
     };
 
     /// Permutes 64 entries at a time and blends by the upper bits, which is several times faster than gathering.
-    fn look_up_halves(a: Int, table: &[u16]) -> Int = {
-        let by = |bit: i16, clear, set| {
-            _mm512_mask_blend_epi16(_mm512_test_epi16_mask(a, _mm512_set1_epi16(bit)), clear, set)
-        };
-        let mut found = splat(0);
+    fn look_up_halves(indices: [Int; 2], table: &[u16]) -> [Int; 2] = {
+        let mut found = [splat(0); 2];
         for (page, table) in (0..).zip(cast_slice::<_, [Int; 8]>(table)) {
-            let part = |index: usize| _mm512_permutex2var_epi16(table[2 * index], a, table[2 * index + 1]);
-            let (low, high) = (by(64, part(0), part(1)), by(64, part(2), part(3)));
-            let reaches = _mm512_cmpge_epu16_mask(a, _mm512_set1_epi16(256 * page));
-            found = _mm512_mask_blend_epi16(reaches, found, by(128, low, high));
+            for (found, a) in found.iter_mut().zip(indices) {
+                let by = |bit: i16, clear, set| {
+                    _mm512_mask_blend_epi16(_mm512_test_epi16_mask(a, _mm512_set1_epi16(bit)), clear, set)
+                };
+                let part = |index: usize| _mm512_permutex2var_epi16(table[2 * index], a, table[2 * index + 1]);
+                let (low, high) = (by(64, part(0), part(1)), by(64, part(2), part(3)));
+                let reaches = _mm512_cmpge_epu16_mask(a, _mm512_set1_epi16(256 * page));
+                *found = _mm512_mask_blend_epi16(reaches, *found, by(128, low, high));
+            }
         }
         found
     };

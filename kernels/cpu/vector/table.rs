@@ -44,35 +44,33 @@ impl<const N: usize> Table<N> {
         Self { packed, spread }
     }
 
-    /// Two entries for each lane, with a nibble in each byte. `words` holds the low bytes of their indices.
+    /// The entries of one of two `indices`, with a nibble in each byte. `words` holds the indices' low bytes. Permutes
+    /// find both at once, and the compiler keeps the other for the next call.
     #[inline(always)]
-    pub fn look_up(&self, words: &[[u8; 4]; LANES], [first, second]: [Indices; 2]) -> [Words; 2] {
+    pub fn look_up(&self, words: &[[u8; 4]; LANES], indices: [Indices; 2], which: usize) -> Words {
+        let ([first, second], Indices { byte, high }) = (indices, indices[which]);
         if N <= 512 && !cfg!(target_feature = "avx512bw") {
             // No address waits for a vector: the ninth bit chooses between two entries afterwards.
-            let entries = |Indices { byte, high }| {
-                let both = self.load(|lane| fetch(&words[lane][byte]).into());
-                if N == 256 { both } else { Words(both!(isa::shift_each_right: both, high << 2)) & 0x0f0f_0f0f }
-            };
-            return [entries(first), entries(second)];
+            let both = self.load(|lane| fetch(&words[lane][byte]).into());
+            return if N == 256 { both } else { Words(both!(isa::shift_each_right: both, high << 2)) & 0x0f0f_0f0f };
         }
         let words: Words = cast(*words);
         let low = ((words >> (8 * first.byte)) & 0xff) | (((words >> (8 * second.byte)) & 0xff) << 16);
-        self.look_up_halves(low | (first.high << 8) | (second.high << 24))
+        self.look_up_half(low | (first.high << 8) | (second.high << 24), which)
     }
 
     #[cfg(target_feature = "avx512bw")]
     #[inline(always)]
-    fn look_up_halves(&self, indices: Words) -> [Words; 2] {
-        let found = Words(both!(isa::look_up_halves: indices; &self.packed));
-        let spread = |entry: Words| (entry | (entry << 12)) & 0x0f0f_0f0f;
-        [spread(found & 0xffff), spread(found >> 16)]
+    fn look_up_half(&self, indices: Words, half: usize) -> Words {
+        let entries = (Words(isa::look_up_halves(indices.0, &self.packed)) >> (16 * half)) & 0xffff;
+        (entries | (entries << 12)) & 0x0f0f_0f0f
     }
 
     #[cfg(not(target_feature = "avx512bw"))]
     #[inline(always)]
-    fn look_up_halves(&self, indices: Words) -> [Words; 2] {
+    fn look_up_half(&self, indices: Words, half: usize) -> Words {
         let indices: [[u16; 2]; LANES] = cast(indices);
-        [self.load(|lane| fetch(&indices[lane][0]).into()), self.load(|lane| fetch(&indices[lane][1]).into())]
+        self.load(|lane| fetch(&indices[lane][half]).into())
     }
 
     #[inline(always)]
