@@ -47,7 +47,7 @@ struct GroupPicks : Shape {
         NO_UNROLL for (int i = threadIdx.x; i < a.blocks; i += kThreads)
             a.block_experts[i] = -1;
         NO_UNROLL for (int i = threadIdx.x; i < a.blocks * a.block_size; i += kThreads)
-            a.block_rows[i] = -1;
+            a.block_rows[i] = kAbsent;
         __syncthreads();
         for (int i = threadIdx.x; i < a.pick_count; i += kThreads) atomicAdd(&counts[a.picks[i]], 1);
         __syncthreads();

@@ -73,6 +73,9 @@ struct SmallDivisor {
     INLINE uint32_t remainder(uint32_t n) const { return n - quotient(n) * divisor; }
 };
 
+// In place of an index. It is far from any, so that using it by mistake faults.
+constexpr int kAbsent = INT32_MIN;
+
 // Where a token of the chunk belongs.
 struct Place {
     int sequence, position;

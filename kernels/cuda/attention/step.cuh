@@ -170,6 +170,8 @@ struct AttendStep : Shape {
             if (Size == kValues || index < kValues) reinterpret_cast<float2*>(own.sums)[index / 2] = {x, y};
         });
         Workers::sync();
+        // With one barrier, racecheck reports false hazards wherever a crew waited there while another still met.
+        if constexpr (Warps::kWarps > 1) Workers::sync();
 
         const uint32_t slot = site.block.z * site.grid.y + site.block.y;
         Partial* const by_split = a.partials + slot * site.grid.x * kRows;

@@ -85,8 +85,8 @@ struct Pair {
         return out;
     }
 
-    // Negates the members where bits 15 and 31 of `signs` say so.
-    INLINE Pair flipped(uint32_t signs) const { return {bits ^ (signs & 0x80008000)}; }
+    // For magnitudes: gives them the signs in bits 15 and 31.
+    INLINE Pair with_signs(uint32_t signs) const { return {insert_masked(signs, 0x80008000, bits)}; }
 
     INLINE Pair operator-() const {
         Pair out;
@@ -130,7 +130,7 @@ struct Pair {
 
     INLINE float2 floats() const { return {x, y}; }
     INLINE Pair both(int member) const { return member == 0 ? Pair{x, x} : Pair{y, y}; }
-    INLINE Pair flipped(uint32_t signs) const { return {signs & 0x8000 ? -x : x, signs & 0x80000000 ? -y : y}; }
+    INLINE Pair with_signs(uint32_t signs) const { return {signs & 0x8000 ? -x : x, signs & 0x80000000 ? -y : y}; }
     INLINE Pair operator-() const { return {-x, -y}; }
     INLINE Pair operator+(Pair other) const { return {x + other.x, y + other.y}; }
     INLINE Pair operator*(Pair other) const { return {x * other.x, y * other.y}; }

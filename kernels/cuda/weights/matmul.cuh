@@ -16,7 +16,6 @@ struct Matmul : Shape {
     using Stage = typename Sums::Stage;
     static constexpr int kThreads = 32 * Warps, kRows = Warps * RowTiles * kTileRows, kTokens = Tokens;
     static constexpr int kBlocksPerSm = BlocksPerSm, kChunks = Tokens * 8 / kThreads;
-    static constexpr int kNoRow = -1;  // For a token that the block lacks.
 
     // As many stages as fit, since few tokens need many bytes of weights in flight.
     static constexpr int kAlignment = 1024, kStageBytes = sizeof(Stage) + Warps * Rows::kStageBytes;
@@ -31,7 +30,7 @@ struct Matmul : Shape {
         const Half* input;
         void* output;  // As the ending has it.
         const float* bias;
-        // For a stack of experts: each block's expert and the rows of output that are its tokens, or else kNoRow.
+        // For a stack of experts: each block's expert or else -1, and its tokens' rows of output or else kAbsent.
         const int *block_experts, *block_rows;
         Activation activation;
         int row_tiles, column_tiles, slices;
@@ -56,7 +55,7 @@ struct Matmul : Shape {
         const int expert = a.block_experts ? a.block_experts[blockIdx.x] : blockIdx.x % a.heads;
         if (expert < 0) return a.turn.end();
 
-        // Rows past the matrix's end repeat its last, and are not stored.
+        // Rows past the matrix's end repeat its last.
         Rows rows(stages + kStages, warp_index() * kStages, [&](int i) {
             return a.tiles + (expert * a.row_tiles + min(first_tile + i, a.row_tiles - 1)) * a.column_tiles;
         });
@@ -68,7 +67,7 @@ struct Matmul : Shape {
             const int token = blockIdx.x / a.heads * Tokens + threadIdx.x;
             output_rows[threadIdx.x] = a.block_rows       ? a.block_rows[token]
                                        : token < a.tokens ? token * a.heads + expert
-                                                          : kNoRow;
+                                                          : kAbsent;
         }
         __syncthreads();
         const auto token_of = [](int chunk) -> int { return (chunk * kThreads + threadIdx.x) / 8; };
@@ -76,7 +75,7 @@ struct Matmul : Shape {
         bool needed[kChunks];
         UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
             const uint32_t row = static_cast<uint32_t>(max(output_rows[token_of(chunk)], 0)) / a.outputs_per_input;
-            needed[chunk] = output_rows[token_of(chunk)] != kNoRow;
+            needed[chunk] = output_rows[token_of(chunk)] != kAbsent;
             sources[chunk] = (row * a.column_tiles * kSlices + first) * 8 + threadIdx.x % 8;
         }
 
@@ -126,14 +125,13 @@ struct Matmul : Shape {
 
     // Calls `put(start of the token's output, tile, upper row's sum, lower row's sum)` for all that a lane holds.
     template <class Element, class Put>
-    static INLINE void for_each(const Arguments& a, const Sums& product, int first_tile, const int* output_rows,
-                                Element* output, Put put) {
+    static INLINE void for_each(const Arguments& a, const Sums& product, const int* output_rows, Element* output,
+                                Put put) {
         UNROLL for (int n = 0; n < Tokens / 8; ++n) {
             UNROLL for (int i = 0; i < 2; ++i) {
                 const int row = output_rows[8 * n + 2 * lane_in_quad() + i];
-                if (row == kNoRow) continue;
+                if (row == kAbsent) continue;
                 UNROLL for (int tile = 0; tile < RowTiles; ++tile) {
-                    if (tile > 0 && first_tile + tile >= a.row_tiles) break;
                     put(output + static_cast<int64_t>(row) * a.output_stride, tile, product.sums[tile][n][i],
                         product.sums[tile][n][2 + i]);
                 }
@@ -141,18 +139,19 @@ struct Matmul : Shape {
         }
     }
 
+    // A tile past the matrix's end lands in the padding of the row, where anything finite will do.
     static INLINE void store_gated(const Arguments& a, const Sums& product, int first_tile, const int* output_rows) {
-        for_each(a, product, first_tile, output_rows, static_cast<Half*>(a.output),
-                 [&](Half* out, int tile, float gate, float up) {
-                     store_activation(out, 8 * (first_tile + tile) + quad_index(), a.activation(gate, up));
-                 });
+        for_each(a, product, output_rows, static_cast<Half*>(a.output), [&](Half* out, int tile, float gate, float up) {
+            store_activation(out, 8 * (first_tile + tile) + quad_index(), a.activation(gate, up));
+        });
     }
 
     static INLINE void store(const Arguments& a, const Sums& product, int first_tile, const int* output_rows) {
         const int first_row = first_tile * kTileRows + quad_index();
         float* const output =
             static_cast<float*>(a.output) + static_cast<int64_t>(blockIdx.z) * a.split_stride + first_row;
-        for_each(a, product, first_tile, output_rows, output, [&](float* out, int tile, float upper, float lower) {
+        for_each(a, product, output_rows, output, [&](float* out, int tile, float upper, float lower) {
+            if (tile > 0 && first_tile + tile >= a.row_tiles) return;
             store_or_add(out + kTileRows * tile, upper, a.ending == kAdd);
             store_or_add(out + kTileRows * tile + 8, lower, a.ending == kAdd);
         });

@@ -34,7 +34,7 @@ struct Quantized : ScalesOfSlice::Head {
     static INLINE Pair decode(const Slice& slice, int pair) {
         const int at = Codes::first_bit(pair % 2), step = pair / 4;
         Pair values = Pair::integers(slice.codes.bits(pair, Pair::carrier(at)), at, Codes::kZero);
-        if constexpr (Codes::kHasSigns) values = values.flipped(slice.codes.signs(pair));
+        if constexpr (Codes::kHasSigns) values = values.with_signs(slice.codes.signs(pair));
         const Pair factor = slice.scales.factor(step).both(pair % 2);
         if constexpr (Scales::kHasTerm) return values.times_plus(factor, slice.scales.term(step).both(pair % 2));
         else return values * factor;
