@@ -37,7 +37,7 @@ pub struct Mutation<'a> {
     /// The `.loc` directive before it, which names the source line.
     location: &'a str,
     span: Range<usize>,
-    pub replacement: String,
+    replacement: String,
 }
 
 /// Every mutation of every kernel in `ptx`.
@@ -102,9 +102,13 @@ fn changed(constant: &str, is_mask: bool) -> Option<String> {
 }
 
 impl Mutation<'_> {
-    /// `ptx` with `instruction` in the place of the one that this mutates.
-    pub fn put(&self, instruction: &str, ptx: &str) -> String {
-        [&ptx[..self.span.start], instruction, &ptx[self.span.end..]].concat()
+    /// Where its instruction starts.
+    pub fn offset(&self) -> usize {
+        self.span.start
+    }
+
+    pub fn apply(&self, ptx: &str) -> String {
+        [&ptx[..self.span.start], &self.replacement, &ptx[self.span.end..]].concat()
     }
 
     pub fn describe(&self, ptx: &str) -> String {
@@ -130,7 +134,7 @@ mod tests {
         let all = mutations(ptx);
         let replacements: Vec<_> = all.iter().map(|mutation| mutation.replacement.as_str()).collect();
         assert_eq!(replacements, ["or.b32 %r1, %r2, 255", "mov.b32 %r1, %r2", "and.b32 %r1, %r2, 254"]);
-        assert_eq!(all[1].put(&all[1].replacement, ptx), ptx.replace("and.b32 \t%r1, %r2, 255", "mov.b32 %r1, %r2"));
+        assert_eq!(all[1].apply(ptx), ptx.replace("and.b32 \t%r1, %r2, 255", "mov.b32 %r1, %r2"));
         assert_eq!(all[1].describe(ptx), "k.cu:7 (PTX line 5): `and.b32 %r1, %r2, 255` as `mov.b32 %r1, %r2`");
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::CStr;
+use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 use std::{env, fs};
@@ -36,6 +37,15 @@ unsafe fn cubin<'a>(image: *const u8) -> (&'a [u8], u32) {
 fn recorded_ptx(hash: &str) -> anyhow::Result<String> {
     let path = Path::new(&env::var_os("KILN_SIM_PTX").context("KILN_SIM_PTX is not set")?).join(format!("{hash}.ptx"));
     fs::read_to_string(&path).with_context(|| format!("this cubin's PTX is not at {}", path.display()))
+}
+
+/// Has a line appended to `log` for each instruction that the kernel runs: its name, and the offset in the PTX.
+fn log_reach(kernel: &mut Kernel, log: &Path) -> anyhow::Result<()> {
+    let file = fs::File::options().append(true).create(true).open(log);
+    let file = Arc::new(file.with_context(|| format!("cannot write {}", log.display()))?);
+    let name = Arc::<str>::from(kernel.name.as_str());
+    kernel.watch(move |offset| (&*file).write_all(format!("{name} {offset}\n").as_bytes()).expect("the log has room"));
+    Ok(())
 }
 
 impl Card {
@@ -85,7 +95,10 @@ impl Card {
 impl LoadedModule {
     pub fn kernel(&mut self, name: &str) -> Result<Arc<Kernel>> {
         if !self.kernels.contains_key(name) {
-            let kernel = self.module.kernel(name).map_err(|error| Error::INVALID_PTX.because(error))?;
+            let mut kernel = self.module.kernel(name).map_err(|error| Error::INVALID_PTX.because(error))?;
+            if let Some(log) = env::var_os("KILN_SIM_REACH") {
+                log_reach(&mut kernel, log.as_ref()).map_err(|error| Error::INVALID_VALUE.because(error))?;
+            }
             self.kernels.insert(name.to_owned(), kernel.into());
         }
         Ok(self.kernels[name].clone())

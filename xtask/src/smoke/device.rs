@@ -130,9 +130,9 @@ impl Device {
         }
     }
 
-    /// The same simulated card, executing the PTX in `folder`.
-    pub fn with_ptx(mut self, folder: &Path) -> Self {
-        self.environment.push(("KILN_SIM_PTX", folder.into()));
+    /// The same simulated card, with one of the simulator's variables set.
+    pub fn with(mut self, variable: &'static str, path: &Path) -> Self {
+        self.environment.push((variable, path.into()));
         self
     }
 

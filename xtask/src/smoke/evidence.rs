@@ -79,8 +79,6 @@ pub struct Case {
     pub tolerance: Option<f64>,
     pub failure: Option<String>,
     pub launched: Vec<String>,
-    #[serde(default)]
-    pub seconds: f64,
 }
 
 /// A module that passes only below the cicc level that variants.toml gives it.

@@ -2,16 +2,19 @@
 //!
 //! The shipped library stays as it is. The simulator is given a mutant of one module's PTX in place of the real one.
 
+use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::symlink;
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::device::Device;
-use super::evidence::Case;
+use super::evidence::Run;
 use crate::build::{Builder, Built, Module};
 use crate::cargo;
 use crate::mutation::{Mutation, mutations};
+use crate::workshop::{command, run};
 
 /// The share that the suite must catch, in per cent.
 const GOAL: usize = 90;
@@ -28,94 +31,111 @@ pub struct Options {
     numbers: Vec<usize>,
 }
 
-/// A variant, and what each case launches in it unmutated.
-struct Subject<'a> {
-    built: &'a Built,
-    /// The cheapest first.
-    cases: Vec<Case>,
-    /// By module.
-    ptx: Vec<String>,
-}
-
 struct Mutant<'a> {
-    subject: &'a Subject<'a>,
+    built: &'a Built,
     module: &'a Module,
     ptx: &'a str,
     mutation: Mutation<'a>,
 }
 
+/// One case on one variant, unmutated.
+struct Trial<'a> {
+    case: &'a str,
+    seconds: f64,
+    /// The numbers of the mutants whose instruction it runs.
+    reaches: Vec<usize>,
+}
+
 pub fn mutate(builder: Builder, options: &Options) -> Result<()> {
     let variants: Vec<_> = builder.plan.variants.iter().filter(|variant| variant.cuda().is_some()).cloned().collect();
     let built = builder.build(&variants, &[cargo::simulator, cargo::smoke_suite])?;
-    let jobs = &builder.workshop.jobs;
-    let subjects = jobs.map(&Vec::from_iter(&built), |built| Subject::new(builder, built))?;
+    let (cache, jobs) = (&builder.workshop.cache, &builder.workshop.jobs);
 
+    let modules = built.iter().flat_map(|built| built.modules.iter().map(move |module| (built, module)));
+    let texts = modules.clone().map(|(_, module)| fs::read_to_string(cache.path(&module.compiled.ptx)));
+    let texts = texts.collect::<Result<Vec<_>, _>>()?;
     let mut mutants = Vec::new();
-    for subject in &subjects {
-        for (module, ptx) in subject.built.modules.iter().zip(&subject.ptx) {
-            mutants.extend(mutations(ptx).into_iter().map(|mutation| Mutant { subject, module, ptx, mutation }));
-        }
+    for ((built, module), ptx) in modules.zip(&texts) {
+        mutants.extend(mutations(ptx).into_iter().map(|mutation| Mutant { built, module, ptx, mutation }));
     }
     let possible = mutants.len();
     fastrand::Rng::with_seed(options.seed).shuffle(&mut mutants);
-    mutants.truncate(options.count);
     let is_wanted = |(number, _): &(usize, _)| options.numbers.is_empty() || options.numbers.contains(number);
-    let mutants: Vec<_> = (1..).zip(mutants).filter(is_wanted).collect();
-    let caught = jobs.map(&mutants, |(number, mutant)| mutant.is_caught(builder, *number))?;
+    let mutants: Vec<_> = (1..=options.count).zip(mutants).filter(is_wanted).collect();
 
+    let suite = cargo::smoke_suite(builder.toolchain)?.path;
+    let cases = run(&mut command!(".", "{suite} any --driver any --list"))?;
+    let subjects = built.iter().filter(|built| mutants.iter().any(|(_, mutant)| mutant.is_of(built)));
+    let pairs: Vec<_> = subjects.flat_map(|built| cases.lines().map(move |case| (built, case))).collect();
+    let mut trials = jobs.map(&pairs, |&(built, case)| Trial::new(builder, built, case, &mutants))?;
+    trials.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+
+    let caught = jobs.map(&mutants, |(number, mutant)| {
+        let cases: Vec<_> = trials.iter().filter(|trial| trial.reaches.contains(number)).map(|it| it.case).collect();
+        let caught = mutant.is_caught(builder, &cases)?;
+        if !caught {
+            let (how, variant) = (if cases.is_empty() { "unreached" } else { "unnoticed" }, mutant.built.variant.id());
+            println!(
+                "{number} {how}: {variant} {} at {}",
+                mutant.mutation.kernel,
+                mutant.mutation.describe(mutant.ptx)
+            );
+        }
+        Ok(caught)
+    })?;
     let (tried, caught) = (caught.len(), caught.into_iter().filter(|&caught| caught).count());
     println!("smoke caught {caught} of {tried} mutants, drawn from {possible}");
     ensure!(tried > 0 && 100 * caught >= GOAL * tried, "that is less than {GOAL}%");
     Ok(())
 }
 
-/// The newest driver that the variant's toolkit knows, so that no path is closed to the engine.
-fn device(builder: Builder, built: &Built) -> Result<Device> {
+/// Runs a case with one of the simulator's variables set. The driver is the newest that the variant's toolkit knows,
+/// so that no path is closed to the engine.
+fn run_case(builder: Builder, built: &Built, case: &str, variable: &'static str, path: &Path) -> Result<Run> {
     let cuda = built.variant.cuda().context("only CUDA variants are mutated")?;
-    let version = &cuda.toolkit.version;
-    Device::simulated(builder.toolchain, cuda, &format!("{}.{}", version.major, version.minor), 1)
+    let (cache, version) = (&builder.workshop.cache, &cuda.toolkit.version);
+    let device = Device::simulated(builder.toolchain, cuda, &format!("{}.{}", version.major, version.minor), 1)?;
+    let suite = cargo::smoke_suite(builder.toolchain)?.path;
+    device.with(variable, path).run(&suite, &cache.path(&built.library), Some(case), cache.scratch()?)
 }
 
-impl<'a> Subject<'a> {
-    fn new(builder: Builder, built: &'a Built) -> Result<Self> {
-        let (cache, suite) = (&builder.workshop.cache, cargo::smoke_suite(builder.toolchain)?);
-        let run = device(builder, built)?.run(&suite.path, &cache.path(&built.library), None, cache.scratch()?)?;
-        ensure!(run.failure().is_none(), "{} fails unmutated: run `cargo xtask smoke`", built.variant.id());
-        let ptx = built.modules.iter().map(|module| fs::read_to_string(cache.path(&module.compiled.ptx)));
-        let mut cases = run.answer.cases;
-        cases.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
-        Ok(Self { built, cases, ptx: ptx.collect::<Result<_, _>>()? })
+impl<'a> Trial<'a> {
+    fn new(builder: Builder, built: &Built, case: &'a str, mutants: &[(usize, Mutant)]) -> Result<Self> {
+        let folder = builder.workshop.cache.scratch()?;
+        let log = folder.path().join("reach");
+        let run = run_case(builder, built, case, "KILN_SIM_REACH", &log)?;
+        if let Some(failure) = run.failure() {
+            bail!("unmutated, {} fails {failure}", built.variant.id());
+        }
+        let log = fs::read_to_string(log)?;
+        let reached: HashSet<_> = log.lines().collect();
+        let is_reached = |Mutant { mutation, .. }: &Mutant| {
+            reached.contains(format!("{} {}", mutation.kernel, mutation.offset()).as_str())
+        };
+        let reaches = mutants.iter().filter(|(_, mutant)| mutant.is_of(built) && is_reached(mutant));
+        Ok(Self { case, seconds: run.seconds, reaches: reaches.map(|&(number, _)| number).collect() })
     }
 }
 
 impl Mutant<'_> {
-    /// Prints it if it survives, and whether any case even reached its instruction.
-    fn is_caught(&self, builder: Builder, number: usize) -> Result<bool> {
-        let caught = self.fails_with(builder, &self.mutation.replacement)?;
-        if !caught {
-            let how = if self.fails_with(builder, "trap")? { "unnoticed" } else { "unreached" };
-            let (variant, place) = (self.subject.built.variant.id(), self.mutation.describe(self.ptx));
-            println!("{number} {how}: {variant} {} at {place}", self.mutation.kernel);
-        }
-        Ok(caught)
+    fn is_of(&self, built: &Built) -> bool {
+        std::ptr::eq(self.built, built)
     }
 
-    /// Puts `instruction` in its place, and runs the cases that launch its kernel until one fails.
-    fn fails_with(&self, builder: Builder, instruction: &str) -> Result<bool> {
-        let (cache, built) = (&builder.workshop.cache, self.subject.built);
+    /// Runs `cases` until one fails.
+    fn is_caught(&self, builder: Builder, cases: &[&str]) -> Result<bool> {
+        let cache = &builder.workshop.cache;
         let folder = cache.scratch()?;
-        for module in &built.modules {
+        for module in &self.built.modules {
             let name = folder.path().join(format!("{}.ptx", module.compiled.cubin.sha256));
             if module.name == self.module.name {
-                fs::write(name, self.mutation.put(instruction, self.ptx))?;
+                fs::write(name, self.mutation.apply(self.ptx))?;
             } else {
                 symlink(cache.path(&module.compiled.ptx), name)?;
             }
         }
-        let (device, suite) = (device(builder, built)?.with_ptx(folder.path()), cargo::smoke_suite(builder.toolchain)?);
-        let (library, kernel) = (cache.path(&built.library), format!("{}/{}", self.module.name, self.mutation.kernel));
-        for case in self.subject.cases.iter().filter(|case| case.launched.contains(&kernel)) {
-            if let Some(failure) = device.run(&suite.path, &library, Some(&case.name), cache.scratch()?)?.failure() {
+        for case in cases {
+            if let Some(failure) = run_case(builder, self.built, case, "KILN_SIM_PTX", folder.path())?.failure() {
                 ensure!(!failure.contains("cannot simulate"), "a mutant is no valid PTX: {failure}");
                 return Ok(true);
             }

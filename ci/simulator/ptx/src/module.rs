@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use anyhow::{Context, Result, bail};
 
-use crate::decode::{Program, decode};
+use crate::decode::{Action, Program, decode};
 use crate::flatten::flatten;
 use crate::memory::{Array, Memory, SharedLayout};
 use crate::source::Source;
@@ -123,6 +123,20 @@ impl Kernel {
 
     pub fn static_shared_bytes(&self) -> u64 {
         self.shared.static_bytes
+    }
+
+    /// Has `report` called with an instruction's offset in the text when it first runs. Branches and instructions at
+    /// which lanes meet are left out.
+    pub fn watch(&mut self, report: impl Fn(usize) + Clone + Send + Sync + 'static) {
+        for (step, origin) in self.program.steps.iter_mut().zip(&self.program.origins) {
+            let Action::Run(operation) = &mut step.action else { continue };
+            let plain = std::mem::replace(operation, Box::new(|_| Ok(())));
+            let (first, offset, report) = (Once::new(), origin.offset, report.clone());
+            *operation = Box::new(move |context| {
+                first.call_once(|| report(offset));
+                plain(context)
+            });
+        }
     }
 
     /// The source line and PTX instruction of a step of the program.

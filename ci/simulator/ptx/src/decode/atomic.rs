@@ -100,6 +100,7 @@ impl Decoder<'_> {
             address: self.address(first, route)?,
             operands: [self.source(first + 1)?, if name == "cas" { self.source(first + 2)? } else { Place::SINK }],
             reading: if name == "exch" { Kind::Copy } else { Kind::Read },
+            returns,
             ordering,
             update,
         };
@@ -127,7 +128,8 @@ impl Decoder<'_> {
                 staged[lane].copy_from_slice(&new[..BYTES]);
                 context.access(Request { kind: Kind::Write, ..request }, &addresses, &mut staged)?;
             }
-            for kind in [Kind::Read, Kind::Write] {
+            // A reduction returns nothing, and so acquires nothing.
+            for kind in atomic.returns.then_some(Kind::Read).into_iter().chain([Kind::Write]) {
                 context.order(Request { kind, mask: context.registers.mask, ..request }, atomic.ordering, &addresses);
             }
             context.registers.set(atomic.target, olds);
@@ -141,6 +143,7 @@ struct Atomic {
     address: Address,
     operands: [Place; 2],
     reading: Kind,
+    returns: bool,
     ordering: Ordering,
     update: Update,
 }
