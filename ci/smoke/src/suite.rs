@@ -37,20 +37,20 @@ fn family_case(family: Family) -> Case {
     Case::new(Recipe { layers: recipe.layers.max(2), heads: 4, kv_heads: 2, ..recipe })
 }
 
-/// A matmul is unrolled over its tokens, so each size of block is run full and nearly empty, and every token's logits
-/// are compared. That many outputs at once need as many sequences.
+/// A matmul is unrolled over its tokens, so each size of block is run full and nearly empty, and nearly every token's
+/// logits are compared.
 ///
 /// gpt-oss has biases and the fullest activation, and with a lone expert its blocks fill as dense ones do. Rows are
-/// ragged, and columns go past one tile by as little as the format allows.
+/// ragged, and the columns are as few as fill the longest pipeline of slices.
 fn format_case(format: Format) -> Case {
-    let sizes = Recipe { width: past_a_tile(format), inner: 20, heads: 3, head_size: 56, ..slim(Family::GptOss) };
+    let sizes = Recipe { width: eight_slices(format), inner: 20, heads: 3, head_size: 56, ..slim(Family::GptOss) };
     let recipe = Recipe { layers: 1, experts: 2, experts_used: 1, lone_expert: true, ..stored_as(format, sizes) };
-    let batches = vec![vec![1; 128], vec![65], vec![64], vec![17], vec![16], vec![2], vec![1]];
-    Case { batches, outputs: 65, ..Case::new(Recipe { vocabulary: 40, ..recipe }) }
+    let batches = vec![vec![66, 64], vec![60, 5], vec![64], vec![17], vec![16], vec![2], vec![1]];
+    Case { batches, outputs: 64, sequences: 128, ..Case::new(Recipe { vocabulary: 40, ..recipe }) }
 }
 
-fn past_a_tile(format: Format) -> usize {
-    257usize.next_multiple_of(format.block_values())
+fn eight_slices(format: Format) -> usize {
+    449usize.next_multiple_of(format.block_values())
 }
 
 fn stored_as(format: Format, recipe: Recipe) -> Recipe {
@@ -59,7 +59,7 @@ fn stored_as(format: Format, recipe: Recipe) -> Recipe {
 
 /// Every format's matvec has its own copy of the routing, of the sum over experts, of the walk through a stack of
 /// heads, and of the loops that are unrolled for long rows.
-fn matvec_cases(format: Format) -> [(&'static str, Case); 3] {
+fn matvec_cases(format: Format) -> [(&'static str, Case); 4] {
     let small = |family| Recipe { layers: 1, heads: 1, head_size: 16, ..slim(family) };
     let summed = Recipe { width: 24, inner: 256, experts: 7, experts_used: 6, ..small(Family::GptOss) };
     let latent = Recipe { width: 256, inner: 24, heads: 2, head_size: 256, experts: 11, ..small(Family::DeepSeek2) };
@@ -68,24 +68,34 @@ fn matvec_cases(format: Format) -> [(&'static str, Case); 3] {
         ("experts", Case::feeding(Recipe { wide_format: format, ..summed }, &[3, 1, 1])),
         ("latent", Case::feeding(stored_as(format, latent), &[9, 1, 1, 1])),
         ("long", Case::feeding(long, &[1])),
+        ("wide", Case::feeding(Recipe { format, width: 2304, inner: 8, ..small(Family::Qwen3) }, &[1])),
     ]
 }
 
 /// Attention has its own kernels for each size of head.
-fn head_cases(size: usize) -> [(&'static str, Case); 4] {
+fn head_cases(size: usize) -> [(&'static str, Case); 5] {
     let heads = |family| Recipe { layers: 1, head_size: size, inner: 8, ..slim(family) };
-    // So long that the cache is split among all the simulator's multiprocessors.
-    let deep = Case::feeding(heads(Family::Qwen3), &[40, 40 + (48 << 10) / size.max(128) as u32, 1, 1]);
-    let sinks = Recipe { width: 192, window: 21, rotated: Some(12), experts: 2, ..heads(Family::GptOss) };
+    // Long caches are split among blocks, whose merging depends on how many there are, and how many heads.
+    let positions = (48 << 10) / size.max(128) as u32;
+    let deep = Recipe { heads: 4, kv_heads: 2, ..heads(Family::Qwen3) };
+    let group = Recipe { heads: 7, window: 1000, experts: 2, ..heads(Family::GptOss) };
+    // So wide that the projections come in parts.
+    let window = Recipe { width: 1024, heads: 1, window: 21, rotated: Some(12), ..group.clone() };
     let ragged = Recipe { heads: 9, head_size: size / 2 + 6, rotated: Some(size / 2), ..heads(Family::Llama) };
     // Each sequence's cache is 1 GiB, of which it touches a page.
     let far = with_prompts(Recipe { heads: 2, kv_heads: 2, ..heads(Family::Qwen2) }, &[1, 1, 3, 1, 3]);
     [
-        ("deep", Case { outputs: 32, ..deep }),
-        ("sinks", with_prompts(sinks, &[37, 1, 3])),
+        ("deep", after_prompt(deep, positions * 3 / 4 + 40)),
+        ("deep-group", after_prompt(group, positions + 40)),
+        ("window", Case { batches: vec![vec![37, 1, 3], vec![1; 9], vec![1; 3]], outputs: 4, ..Case::new(window) }),
         ("ragged", with_prompts(ragged, &[18])),
         ("past-4-GiB", Case { context: Some((1 << 27) / size as u32), ..far }),
     ]
+}
+
+/// Steps after a long prompt: one beside a prompt too long for a chain, and one alone.
+fn after_prompt(recipe: Recipe, length: u32) -> Case {
+    Case { batches: vec![vec![length], vec![1, 9], vec![1]], ..Case::new(recipe) }
 }
 
 /// A prompt for each of some sequences, and two steps of them all.
@@ -96,19 +106,21 @@ fn with_prompts(recipe: Recipe, prompts: &[u32]) -> Case {
 
 /// The paths of the newer blocks that their families' cases leave out.
 fn block_cases() -> Vec<(&'static str, Case)> {
-    let windowed = |window| Recipe { layers: 1, heads: 1, head_size: 16, window, ..slim(Family::Gemma3) };
+    let ring = Recipe { layers: 1, width: 16, inner: 8, heads: 1, head_size: 16, window: 40, ..slim(Family::Gemma3) };
     let sinks = Recipe { layers: 1, window: 290, experts: 6, experts_used: 5, ..slim(Family::GptOss) };
     let latent = |heads| Recipe { layers: 1, heads, head_size: 32, experts: 0, ..slim(Family::DeepSeek2) };
     let delta_net = Recipe { layers: 1, ..slim(Family::Qwen35) };
     let gemma = Recipe { head_size: 32, ..slim(Family::Gemma4) };
+    let wide = Recipe { layers: 1, width: 6200, inner: 8, heads: 1, experts: 2, ..gemma.clone() };
     let unlike_gates = Recipe { width: 64, up_format: Format::Q8_0, head_size: 32, ..slim(Family::Qwen35Moe) };
     let spans = |recipe| Case { batches: vec![vec![2, 1, 35], vec![1, 3, 2], vec![1; 3]], ..Case::new(recipe) };
     vec![
-        ("window-ring", Case::feeding(Recipe { width: 16, inner: 8, ..windowed(40) }, &[2048, 140, 1, 1])),
+        ("window-ring", Case::feeding(ring, &[2048, 140, 1, 1])),
         ("window-splits", Case::feeding(sinks, &[330, 1, 1])),
         ("wide-sequences", with_prompts(Recipe { layers: 2, ..slim(Family::Qwen35) }, &[3, 1, 18])),
         ("latent-groups", with_prompts(latent(9), &[9, 1])),
         ("latent-depth", Case::feeding(latent(1), &[270, 1, 1])),
+        ("latent-deep-group", Case::feeding(Recipe { head_size: 512, ..latent(7) }, &[120, 1, 1])),
         ("delta-net-spans", spans(delta_net)),
         ("shared-caches", spans(Recipe { head_size: 128, ..gemma.clone() })),
         ("tail-of-one", Case { outputs: 1, ..Case::feeding(gemma.clone(), &[9, 1]) }),
@@ -117,8 +129,12 @@ fn block_cases() -> Vec<(&'static str, Case)> {
             Case { outputs: 3, ..Case::feeding(Recipe { format: Format::Q8_0, ..gemma.clone() }, &[19, 1]) },
         ),
         ("experts-beside-dense", Case::new(Recipe { layers: 2, experts: 4, ..gemma })),
+        (
+            "sigmoid-crowd",
+            Case::feeding(Recipe { width: 16, inner: 8, experts: 500, experts_used: 40, ..latent(1) }, &[9, 1]),
+        ),
         ("shared-unlike-gates", Case::new(unlike_gates)),
-        ("wide-post-norms", Case::feeding(Recipe { width: 6200, inner: 8, ..windowed(5) }, &[2, 1])),
+        ("wide-post-norms", Case::feeding(wide, &[9, 1])),
     ]
 }
 
@@ -162,8 +178,9 @@ fn shape_cases() -> Vec<(&'static str, Case)> {
             ),
         ),
         ("ragged-heads", with_prompts(Recipe { width: 37, heads: 3, head_size: 22, ..slim(Family::Qwen3) }, &[19])),
-        ("wide-rows", with_prompts(Recipe { width: 6200, inner: 8, head_size: 16, ..llama.clone() }, &[3])),
+        ("wide-rows", with_prompts(Recipe { width: 6200, inner: 8, head_size: 16, ..llama.clone() }, &[9])),
         ("sequences", with_prompts(slim(Family::Qwen2), &[1, 1, 20, 1, 3])),
+        ("many-sequences", with_prompts(llama.clone(), &[1; 128])),
         (
             "many-experts",
             Case {
@@ -171,7 +188,8 @@ fn shape_cases() -> Vec<(&'static str, Case)> {
                 ..with_prompts(Recipe { experts: 43, experts_used: 5, ..slim(Family::Qwen3Moe) }, &[40])
             },
         ),
-        ("large-vocabulary", Case { outputs: 1, top: 256, ..with_prompts(Recipe { vocabulary: 2100, ..llama }, &[2]) }),
+        ("large-vocabulary", Case { top: 256, ..Case::feeding(Recipe { vocabulary: 4200, ..llama.clone() }, &[2, 1]) }),
+        ("many-candidates", Case { top: 256, ..Case::feeding(Recipe { vocabulary: 4200, ..llama }, &[9]) }),
     ]
 }
 

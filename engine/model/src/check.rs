@@ -30,6 +30,8 @@ pub struct Case {
     pub context: Option<u32>,
     /// If routed experts are to be paged, how many of each layer's a card has room for.
     pub expert_slots: Option<u32>,
+    /// How many sequences there is room for at least. A GPU gives that many rows of logits in one pass.
+    pub sequences: usize,
 }
 
 /// How a back end fared.
@@ -61,6 +63,7 @@ impl Case {
             top: 5,
             context: None,
             expert_slots: None,
+            sequences: 1,
         }
     }
 
@@ -72,7 +75,7 @@ impl Case {
 
     /// Options for the model that [`Recipe::generate`] gave.
     pub fn options<'a>(&self, model: &'a [u8], gpu: Option<Gpu<'a>>) -> Options<'a> {
-        let sequences = self.batches.iter().map(Vec::len).max().unwrap_or(0);
+        let sequences = self.batches.iter().map(Vec::len).fold(self.sequences, usize::max);
         let needed = (0..sequences).map(|sequence| self.position(self.batches.len(), sequence)).max();
         let context = self.context.or(needed).unwrap_or(0);
         let paged = |expert_slots| Share { holds: &[Hold::Paged; 16], expert_slots, chunk_tokens: 0 };
