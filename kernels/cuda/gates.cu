@@ -5,6 +5,8 @@
 
 // For gate and up matrices of unlike formats, which cannot share tiles. Grid: rows.
 struct GateApart : Shape {
+    static constexpr int kThreads = 512;
+
     struct Arguments {
         const float* input;  // A row has `columns` gates, then as many ups.
         Half* output;
@@ -25,7 +27,7 @@ struct GateApart : Shape {
 
 // Multiplies what attention has mixed by the sigmoid of its gates. Grid: tokens × runs of columns.
 struct GateHeads : Shape {
-    static constexpr int kRows = 4 * kThreads;
+    static constexpr int kThreads = 512, kRows = 4 * kThreads;
 
     struct Arguments {
         Half* mixed;
@@ -50,6 +52,8 @@ struct GateHeads : Shape {
 
 // Makes one layer's part of the plan's `LayerInputs`, and gates it. Grid: tokens.
 struct GateLayerInput : Shape {
+    static constexpr int kThreads = 512;
+
     struct Arguments {
         const float *projected, *looked_up;  // The part's start in the first token's rows.
         Half* output;

@@ -9,7 +9,7 @@ use crate::driver::{Address, Device};
 use crate::model::{Block, DeltaNet, Mlp, Model};
 
 /// The most tokens in a matmul's block, and the most queries in a decode attention's.
-const MAX_BLOCK_TOKENS: usize = 128;
+const MAX_BLOCK_TOKENS: usize = 256;
 const MAX_BLOCK_QUERIES: usize = 8;
 /// Room for splits of a matmul, in tokens.
 const SPLIT_TOKENS: usize = 1024;

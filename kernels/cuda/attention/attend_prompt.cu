@@ -3,7 +3,7 @@
 #include "attention/worker.cuh"
 #include "primitives/overlap.cuh"
 
-// Fills the cache, and turns the queries into f16. Grid: tokens × a warp for each query, key and value head.
+// Fills the cache, and turns the queries into f16. Grid: tokens × shares of the heads, which warps take in turn.
 template <int Size>
 struct PrepareHeads : Shape {
     static constexpr int kRows = kThreads / 32;
@@ -16,16 +16,18 @@ struct PrepareHeads : Shape {
     static INLINE void run(const Arguments& a) {
         take_turn();
         const Layer& layer = a.layer;
-        const int token = blockIdx.x, head = blockIdx.y * kRows + warp_index(), kv_head = head - layer.heads;
+        const int token = blockIdx.x, first = blockIdx.y * kRows + warp_index(), step = gridDim.y * kRows;
         const Place place = layer.places[token];
-        if (head < layer.heads) {
+        NO_UNROLL for (int head = first; head < layer.heads; head += step)
             layer.prepare_query<Size>(token, place.position, head,
                                       a.queries + (token * layer.heads + head) * (Size / 2));
-        } else if (layer.keys.start && kv_head < 2 * layer.kv_heads) {
-            const int index = place.position / kPagePositions;
-            Page<Size>* const page = layer.pages_from<Size>(index, place.sequence, kv_head / 2) + index;
-            if (kv_head % 2) layer.append_value<Size>(token, place.position, kv_head / 2, page);
-            else layer.append_key<Size>(token, place.position, kv_head / 2, page);
+        if (!layer.keys.start) return;
+        // From the other end, whose warps had the fewest queries.
+        const uint32_t index = static_cast<uint32_t>(place.position) / kPagePositions;
+        NO_UNROLL for (uint32_t own = step - 1 - first; own < 2 * layer.kv_heads; own += step) {
+            Page<Size>* const page = layer.pages_from<Size>(index, place.sequence, own / 2) + index;
+            if (own % 2) layer.append_value<Size>(token, place.position, own / 2, page);
+            else layer.append_key<Size>(token, place.position, own / 2, page);
         }
     }
 };

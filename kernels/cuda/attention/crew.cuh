@@ -11,6 +11,14 @@ struct Crew {
     static INLINE int index() { return warp_index() % kCrews; }
     static INLINE int member() { return Warps > 1 ? warp_index() / kCrews : 0; }
 
+    // A barrier for all, after the crews have gone their own ways. compute-sanitizer's racecheck overlooks one at which
+    // some warps waited while others still met.
+    template <class All>
+    static INLINE void rejoin() {
+        All::sync();
+        if (Warps > 1) All::sync();
+    }
+
     // Replaces each of a lane's `Count` pairs by its sum over the members. All get the same bits, since they add the
     // same two halves.
     template <int Count, class Two>

@@ -14,7 +14,6 @@ template <int Size>
 struct AttendStep : Shape {
     using Warps = Crew<Size <= 128 ? 1 : Size == 256 ? 2 : 4>;
     using Running = RunningAttention<Size, 1, Warps>;
-    using Workers = Team<kThreads>;
     static constexpr int kBlocksPerSm = 2, kCrews = Warps::kCrews, kRows = Running::kQueries;
     static constexpr int kValues = Size == kLatent ? kLatentValues : Size, kFours = kValues / 4;
     // Merging blocks takes about as long as two pages do.
@@ -110,7 +109,7 @@ struct AttendStep : Shape {
 
     // Supplies a job's pages straight from the cache.
     struct FromCache {
-        using Preparers = Workers;
+        using Workers = Team<kThreads>;
         static constexpr bool kIsSlow = true;
         const Job& job;
         const CacheRing<Size> pages;
@@ -123,6 +122,7 @@ struct AttendStep : Shape {
 
         INLINE void await_newest() const {}
         INLINE Page<Size>* newest() const { return pages + job.newest; }
+        INLINE void release_newest() const {}
 
         // Calls `use(address, index)` for the pages of this warp's crew.
         template <class Use>
@@ -140,6 +140,7 @@ struct AttendStep : Shape {
 
     template <class Supply, class Site>
     static INLINE void attend(const Arguments& a, const Job& job, const Supply& supply, const Site& site) {
+        using Workers = typename Supply::Workers;  // Those past the crews help with all but the pages.
         Shared& shared = site.template shared<Shared>();
         const Layer& layer = a.layer;
         const uint32_t token = job.token, first_head = job.first_head, head_count = job.head_count;
@@ -148,34 +149,37 @@ struct AttendStep : Shape {
         supply.await_newest();
 
         const uint32_t heads = head_count + (a.appends && job.has_newest() ? 2 : 0);
-        NO_UNROLL for (uint32_t head = warp_index(); head < heads; head += Supply::Preparers::kThreads / 32) {
+        NO_UNROLL for (uint32_t head = warp_index(); head < heads; head += Workers::kThreads / 32) {
             if (head < head_count) layer.prepare_query<Size>(token, position, first_head + head, shared.queries[head]);
             else if (head == head_count) layer.append_key<Size>(token, position, job.kv_head, supply.newest());
             else layer.append_value<Size>(token, position, job.kv_head, supply.newest());
         }
-        Supply::Preparers::sync();
-        if (warp_index() >= kThreads / 32) return;
+        Workers::sync();
 
         Running running;
         const uint32_t query = Running::query_of(0);
         running.start(0, shared.queries[min(query, head_count - 1)]);
-        supply.for_each([&](const Page<Size>* page, uint32_t index) {
-            running.template add<1, Supply::kIsSlow>(page, index * kPagePositions, {position}, layer.window);
-        });
-        running.finish();
-        Partial& own = shared.by_crew[Warps::index()][query];
-        if (Warps::member() == 0 && Running::leads_query())
-            own.highest = running.highest[0], own.total = running.total[0];
-        running.for_each_sum(0, [&](int index, float x, float y) {
-            if (Size == kValues || index < kValues) reinterpret_cast<float2*>(own.sums)[index / 2] = {x, y};
-        });
-        Workers::sync();
-        // With one barrier, racecheck reports false hazards wherever a crew waited there while another still met.
-        if constexpr (Warps::kWarps > 1) Workers::sync();
+        const bool is_in_crew = warp_index() < kThreads / 32;
+        if (is_in_crew) {
+            supply.for_each([&](const Page<Size>* page, uint32_t index) {
+                running.template add<1, Supply::kIsSlow>(page, index * kPagePositions, {position}, layer.window);
+            });
+            running.finish();
+        }
+        supply.release_newest();
+        if (is_in_crew) {
+            Partial& own = shared.by_crew[Warps::index()][query];
+            if (Warps::member() == 0 && Running::leads_query())
+                own.highest = running.highest[0], own.total = running.total[0];
+            running.for_each_sum(0, [&](int index, float x, float y) {
+                if (Size == kValues || index < kValues) reinterpret_cast<float2*>(own.sums)[index / 2] = {x, y};
+            });
+        }
+        Warps::template rejoin<Workers>();
 
         const uint32_t slot = site.block.z * site.grid.y + site.block.y;
         Partial* const by_split = a.partials + slot * site.grid.x * kRows;
-        NO_UNROLL for (uint32_t i = threadIdx.x; i < head_count * kFours; i += kThreads) {
+        NO_UNROLL for (uint32_t i = threadIdx.x; i < head_count * kFours; i += Workers::kThreads) {
             const uint32_t head = i / kFours, four = i % kFours;
             Four merged, crews[kCrews];
             UNROLL for (int crew = 0; crew < kCrews; ++crew) {
@@ -194,20 +198,21 @@ struct AttendStep : Shape {
         if (job.splits == 1) return;
 
         Workers::sync();
-        merge_splits(layer, job, by_split, {a.arrivals + slot});
+        merge_splits<Workers>(layer, job, by_split, {a.arrivals + slot});
     }
 
     // This block's share of the fours. Several lanes take each, so that all their loads are in flight together.
+    template <class Workers>
     static INLINE void merge_splits(const Layer& layer, const Job& job, const Partial* by_split, GridBarrier barrier) {
         constexpr int kAtOnce = 4;
         const uint32_t ticket = threadIdx.x == 0 ? barrier.arrive(job.split, job.splits) : 0;
         const uint32_t splits = job.splits, count = job.head_count * kFours;
-        const uint32_t wanted = min(min(2 * splits - 1, 32), max(1, kThreads / divide_up(count, splits)));
+        const uint32_t wanted = min(min(2 * splits - 1, 32), max(1, Workers::kThreads / divide_up(count, splits)));
         const uint32_t shift = 31 - __clz(wanted), lanes = 1 << shift, lane = threadIdx.x & lanes - 1;
         const uint32_t begin = count * job.split / splits, end = count * (job.split + 1) / splits;
         if (threadIdx.x == 0) barrier.wait(ticket);
         Workers::sync();
-        NO_UNROLL for (uint32_t first = begin; first < end; first += kThreads >> shift) {
+        NO_UNROLL for (uint32_t first = begin; first < end; first += Workers::kThreads >> shift) {
             const uint32_t own = first + (threadIdx.x >> shift), head = own / kFours, four = own % kFours;
             Four merged;
             NO_UNROLL for (uint32_t start = lane; own < end && start < splits; start += kAtOnce * lanes) {

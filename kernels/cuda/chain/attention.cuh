@@ -17,7 +17,7 @@ struct StreamedAttention {
 
     // The newest page waits in shared memory, where the crews' results later go. The token is added there.
     struct FromRing {
-        using Preparers = Workers;
+        using Workers = ::Workers;
         static constexpr bool kIsSlow = false;
         static_assert(kPageBytes <= sizeof(Work::Shared::by_crew));
         const Job& job;
@@ -31,25 +31,29 @@ struct StreamedAttention {
               appends(a.appends),
               home(reinterpret_cast<uint4*>(of.pages(a.layer) + of.newest)),
               staged(static_cast<uint4*>(link.shared)) {
-            NO_UNROLL for (uint32_t i = threadIdx.x; job.has_newest() && i < kPageBytes / 16; i += Preparers::kThreads)
+            NO_UNROLL for (uint32_t i = threadIdx.x; job.has_newest() && i < kPageBytes / 16; i += Workers::kThreads)
                 start_copy(staged + i, home + i);
         }
 
-        INLINE void await_newest() const { finish_copies(), Preparers::sync(); }
+        INLINE void await_newest() const { finish_copies(), Workers::sync(); }
         INLINE Page<Size>* newest() const { return reinterpret_cast<Page<Size>*>(staged); }
+
+        // The workers without a crew write it back meanwhile.
+        INLINE void release_newest() const {
+            if (appends && job.has_newest() && warp_index() >= Work::kThreads / 32) {
+                UNROLL for (uint32_t i = 0; i < kPageBytes / 16; i += Work::kThreads)
+                    home[i + threadIdx.x % Work::kThreads] = staged[i + threadIdx.x % Work::kThreads];
+            }
+            Warps::template rejoin<Workers>();
+        }
 
         template <class Use>
         INLINE void for_each(Use use) const {
-            if (appends && job.has_newest()) {
-                UNROLL for (uint32_t first = 0; first < kPageBytes / 16; first += Work::kThreads)
-                    home[first + threadIdx.x] = staged[first + threadIdx.x];
-            }
             if (job.has_newest() && Warps::index() == Work::kCrews - 1) use(newest(), job.newest);
             NO_UNROLL for (uint32_t item = Warps::index(); item < older_pages(job); item += Work::kCrews) {
                 const Ring::Spot spot = ring.find(item / kPerChunk, item % kPerChunk * kPageBytes);
                 Ring::take(spot, [&](auto* page) { use(reinterpret_cast<const Page<Size>*>(page), job.first + item); });
             }
-            Work::Workers::sync();
         }
     };
 

@@ -67,29 +67,28 @@ struct Chain : Shape {
         }
     }
 
-    // The workers have finished a step, and the gatekeeper learns of it.
-    static INLINE void meet_gatekeeper() { meet<Ring::kWorkers + 1>(12); }
-
-    static INLINE void work(const Arguments& a, Link& link, Place* places) {
+    static INLINE void work(const Arguments& a, Link& link, Place* places, Signal& finished) {
         take_turn();
         if (threadIdx.x < a.tokens) places[threadIdx.x] = a.places[threadIdx.x];
         Workers::sync();
         if (threadIdx.x == 0) link.placed.arrive(1);
         for_each_step(a, [&](const Step& step) INLINE_LAMBDA {
-            if (step.waits) meet_gatekeeper(), ++link.meetings;
-            else Workers::sync();
+            if (step.waits) link.take_turn();  // Even where the last step had no job.
+            Workers::sync();
+            if (step.waits && threadIdx.x == 0) finished.arrive(1);
+            link.meetings += step.waits;
             with_kind(step,
                       [&](auto kind, const auto& its) INLINE_LAMBDA { decltype(kind)::Type::work(step, its, link); });
         });
     }
 
-    // One warp deals with the other blocks, while the workers get their next step ready.
-    static INLINE void keep_gate(const Arguments& a, const Link& link) {
+    // One thread deals with the other blocks, while the workers get their next step ready.
+    static INLINE void keep_gate(const Arguments& a, Link& link, const Signal& finished) {
         for_each_step(a, [&](const Step& step) {
             if (!step.waits) return;
-            meet_gatekeeper();
-            if (lane_index() == 0) a.barrier.wait(a.barrier.arrive(blockIdx.x, gridDim.x)), link.met.arrive(1);
-            __syncwarp();
+            finished.wait(link.meetings++ % 2);
+            a.barrier.wait(a.barrier.arrive(blockIdx.x, gridDim.x));
+            link.met.arrive(1);
         });
     }
 
@@ -103,7 +102,7 @@ struct Chain : Shape {
     static INLINE void run(const Arguments& a) {
         __shared__ Choice choice;
         __shared__ Place places[TimesFew::kTokens];
-        __shared__ Signal told, placed, met;
+        __shared__ Signal told, placed, finished, met;
         __shared__ Ring::Signals signals;
         uint8_t* const shared = dynamic_shared<uint8_t>();
         Link link = {{signals, shared, SmallDivisor(a.slots)},
@@ -114,19 +113,20 @@ struct Chain : Shape {
                      met};
         // A warp sets up signals one after another, even from many lanes, so all share the work.
         if (threadIdx.x % 32 == 0) signals.set_up(threadIdx.x / 32, kThreads / 32);
-        if (threadIdx.x == kThreads - 1) told.expect(1), placed.expect(1), met.expect(1);
+        if (threadIdx.x == kThreads - 1) told.expect(1), placed.expect(1), finished.expect(1), met.expect(1);
         Signal::publish();
         __syncthreads();
 
         const int role = warp_index() - Ring::kWorkers;
         if (role < 0) {
             keep_registers<112, true>();
-            work(a, link, places);
+            work(a, link, places, finished);
         } else {
             keep_registers<32, false>();
             link.ring.is_scout = role == 2;
-            if (role == 0) keep_gate(a, link);
-            else if (role < 3 && lane_index() == 0) stream(a, link);
+            if (lane_index() > 0) return;
+            if (role == 0) keep_gate(a, link, finished);
+            else if (role < 3) stream(a, link);
         }
     }
 };

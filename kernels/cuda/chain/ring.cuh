@@ -78,14 +78,14 @@ struct Ring {
 
     INLINE void await_slot() const {
         const bool is_free = chunk < slot_count.divisor || has_fired(signals.used, chunk - slot_count.divisor);
-        post(signals.progress, 2 * chunk + !is_free);
-        if (!is_free) await(signals.used, chunk - slot_count.divisor);
+        atomicExch(&signals.progress, 2 * chunk + !is_free);
+        if (chunk >= slot_count.divisor) await(signals.used, chunk - slot_count.divisor);
     }
 
     // The scout takes the lead when the ring is full, and keeps it until the stream catches up.
     INLINE void await_lead() {
         for (;; __nanosleep(100)) {
-            const uint32_t progress = peek(signals.progress), next = progress / 2;
+            const uint32_t progress = atomicAdd(&signals.progress, 0), next = progress / 2;
             is_leading = chunk > next && (is_leading || progress % 2);
             if (chunk <= next || (is_leading && chunk <= next + kLead)) return;
         }

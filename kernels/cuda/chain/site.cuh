@@ -70,9 +70,9 @@ struct Small {
     static INLINE void send(const Step&, const Arguments&, Link&) {}
 
     static INLINE void work(const Step& step, const Arguments& a, Link& link) {
-        if (warp_index() >= Work::kThreads / 32) return;
+        static_assert(Work::kThreads == Workers::kThreads);
         NO_UNROLL for (uint32_t job = step.first_job(); job < step.jobs; job += gridDim.x) {
-            if (job >= gridDim.x) Team<Work::kThreads>::sync();
+            if (job >= gridDim.x) Workers::sync();
             Work::run(a, InChain{step.place_of(job), step.grid, link});
         }
     }

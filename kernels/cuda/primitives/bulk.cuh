@@ -43,17 +43,6 @@ struct Signal {
     }
 };
 
-// A word of shared memory that one thread writes while another watches it.
-INLINE void post(uint32_t& word, uint32_t value) {
-    asm volatile("st.relaxed.cta.shared.u32 [%0], %1;" ::"r"(shared_address(&word)), "r"(value));
-}
-
-INLINE uint32_t peek(const uint32_t& word) {
-    uint32_t value;
-    asm volatile("ld.relaxed.cta.shared.u32 %0, [%1];" : "=r"(value) : "r"(shared_address(&word)));
-    return value;
-}
-
 // For bytes that are read once. L2 drops them first, and so keeps the activations and the code.
 INLINE uint64_t read_once() {
     uint64_t policy;

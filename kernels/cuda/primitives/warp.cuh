@@ -47,7 +47,7 @@ INLINE float trade(float first, float second, int gap) {
 // A barrier for the `Warps` warps that give the same small number.
 template <int Warps>
 INLINE void meet(int number) {
-    asm volatile("bar.sync %0, %1;" ::"r"(number + 3), "n"(32 * Warps) : "memory");
+    asm volatile("bar.sync %0, %1;" ::"r"(number + 2), "n"(32 * Warps) : "memory");
 }
 
 INLINE uint32_t highest_of_warp(uint32_t value) {
@@ -69,21 +69,19 @@ INLINE void keep_registers() {
 #endif
 }
 
-// The first warps of a block. Each of the two sizes has a barrier of its own.
+// The first warps of a block.
 template <int Threads>
 struct Team {
     static constexpr int kThreads = Threads;
 
-    static_assert(Threads == 256 || Threads == 512);
-
-    static INLINE void sync() { asm volatile("bar.sync %0, %1;" ::"n"(Threads / 256), "n"(Threads) : "memory"); }
+    static INLINE void sync() { asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory"); }
 
     // A barrier that counts the threads for which something holds.
     static INLINE uint32_t count(bool holds) {
         uint32_t total;
-        asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; bar.red.popc.u32 %0, %2, %3, p;}"
+        asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; bar.red.popc.u32 %0, 1, %2, p;}"
                      : "=r"(total)
-                     : "r"(uint32_t{holds}), "n"(Threads / 256), "n"(Threads)
+                     : "r"(uint32_t{holds}), "n"(Threads)
                      : "memory");
         return total;
     }

@@ -10,10 +10,11 @@
     KERNEL(matmul_##Format##_##Tokens, Matmul<Format, Warps, RowTiles, Tokens, BlocksPerSm>)
 
 #if HAS_WARPGROUPS
-#define MATMUL_KERNELS(Format)         \
-    MATMUL_KERNEL(Format, 16, 4, 1, 5) \
-    MATMUL_KERNEL(Format, 64, 8, 1, 2) \
-    MATMUL_KERNEL(Format, 128, 8, 2, 1)
+#define MATMUL_KERNELS(Format)          \
+    MATMUL_KERNEL(Format, 16, 4, 1, 5)  \
+    MATMUL_KERNEL(Format, 64, 8, 1, 2)  \
+    MATMUL_KERNEL(Format, 128, 8, 2, 1) \
+    MATMUL_KERNEL(Format, 256, 8, 1, 1)
 #elif HAS_TENSOR_CORES
 #define MATMUL_KERNELS(Format)         \
     MATMUL_KERNEL(Format, 16, 4, 1, 4) \

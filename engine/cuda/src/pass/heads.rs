@@ -10,6 +10,8 @@ use crate::driver::Address;
 use crate::model::{Cache, Norm, Rope};
 use crate::scratch::Scratch;
 
+const PREPARING_BLOCKS_PER_SM: usize = 8;
+
 /// Heads of one kind, one after another in each token's row of projections. The default is none.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -116,7 +118,9 @@ impl Pass<'_> {
         let (decoding, has_keys) = (self.chunk.spans.len() == self.tokens(), mixing.sources.keys.start != 0);
         let appends = decoding && has_keys && step_blocks == kv_heads;
         if !decoding || (has_keys && !appends) {
-            let grid = [self.tokens(), prepare.blocks_for(mixing.heads + 2 * kv_heads), 1];
+            // A warp that takes several heads works out their rotation once.
+            let enough = (PREPARING_BLOCKS_PER_SM * self.device.multiprocessors).div_ceil(self.tokens());
+            let grid = [self.tokens(), prepare.blocks_for(mixing.heads + 2 * kv_heads).min(enough), 1];
             prepare.launch(self.stream()?, grid, &PrepareArguments { layer, queries })?;
         }
 
