@@ -15,7 +15,7 @@ struct Moves {
 // and changes no result. Grid: one. A thread stands for an expert and for a slot.
 struct SeatExperts : Shape {
     static constexpr int kThreads = kMaxExperts;
-    static constexpr float kCooling = 0.95f, kNeeded = 1e9f;
+    static constexpr float kCooling = 0.98f, kNeeded = 1e9f;
 
     // What a layer remembers. All zeros is an empty cache.
     struct Ledger {

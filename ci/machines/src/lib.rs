@@ -83,6 +83,10 @@ pub struct Gpu {
     pub name: String,
     pub compute: Version,
     pub memory_mib: u64,
+    /// How much can really be allocated, whatever is reported as free.
+    pub allocatable_bytes: Option<u64>,
+    /// The largest piece of host memory that can be registered.
+    pub pinnable_bytes: Option<u64>,
     pub fault: Option<Fault>,
     /// Limits the fault to one toolkit's kernels, such as `cuda_v13`.
     pub fault_toolkit: Option<String>,

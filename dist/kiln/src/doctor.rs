@@ -1,18 +1,22 @@
-//! `kiln doctor`: what each device of this machine gets, and why.
+//! `kiln doctor`: what each device of this machine gets, and why, and where a model would go.
+
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use kiln_loader::{Install, Loader, Notice, Options};
+use kiln_loader::{Install, Loader, Notice};
 
-use crate::console;
+use crate::{console, model};
 
 #[derive(clap::Args)]
 pub struct Doctor {
+    /// Also show where this model would go, and the memory that it would take
+    #[arg(value_name = "MODEL")]
+    model: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Try only this variant
-    #[arg(long, value_name = "ID", env = "KILN_VARIANT")]
-    variant: Option<String>,
+    #[command(flatten)]
+    engine: model::Engine,
 }
 
 impl Doctor {
@@ -23,8 +27,11 @@ impl Doctor {
                 console::note(notice);
             }
         };
-        let options = Options { variant: self.variant.filter(|id| !id.is_empty()), ..Options::default() };
-        let report = Loader::start(&Install::of_this_program()?, options, progress)?.examine()?;
+        let loader = Loader::start(&Install::of_this_program()?, self.engine.options(), progress)?;
+        let report = match &self.model {
+            Some(name) => loader.examine_for(&model::path(name)?)?,
+            None => loader.examine()?,
+        };
         console::print(&if self.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() })?;
         ensure!(report.is_usable(), "no variant works on this machine");
         Ok(())

@@ -24,7 +24,7 @@ pub struct Model {
 
 #[derive(clap::Args)]
 pub struct Engine {
-    /// The context's size in tokens [default: 8192, or what the model and the prompt call for]
+    /// The context's size in tokens [default: what fits, up to 32768, or what the prompt calls for]
     #[arg(long, value_name = "N", help_heading = "Engine")]
     ctx: Option<NonZeroUsize>,
     /// CPU threads [default: the cores that Kiln may use]
@@ -36,6 +36,15 @@ pub struct Engine {
     /// Fail rather than fall back to the CPU
     #[arg(long, help_heading = "Engine")]
     require_gpu: bool,
+    /// Use only these GPUs, such as 1,0, by their numbers in `kiln doctor`
+    #[arg(long, value_name = "N,...", value_delimiter = ',', help_heading = "Engine")]
+    gpus: Vec<u32>,
+    /// Take at most this much of each GPU's memory, such as 8G, or 8G,4G for two
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = size, help_heading = "Engine")]
+    gpu_memory: Vec<u64>,
+    /// Take at most this much host memory for the model [default: what is available]
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Engine")]
+    cpu_memory: Option<u64>,
 }
 
 impl Engine {
@@ -45,6 +54,9 @@ impl Engine {
             threads: self.threads.map(usize::from),
             variant: self.variant.clone().filter(|id| !id.is_empty()),
             require_gpu: self.require_gpu,
+            gpus: self.gpus.clone(),
+            gpu_memory: self.gpu_memory.clone(),
+            cpu_memory: self.cpu_memory,
             ..Options::default()
         }
     }
@@ -94,4 +106,26 @@ pub fn tokenizer(path: &Path, gguf: &Gguf) -> Result<Tokenizer> {
 
 fn cannot_load(path: &Path) -> String {
     format!("cannot load {}", path.display())
+}
+
+/// A number and a binary unit, as cards are sold: 8G, 8GB and 8GiB are the same.
+fn size(text: &str) -> Result<u64, &'static str> {
+    let text = text.to_ascii_uppercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = unit.trim_end().strip_suffix("IB").or(unit.trim_end().strip_suffix('B')).unwrap_or(unit.trim_end());
+    let power = ["K", "M", "G", "T"].iter().position(|known| *known == unit);
+    let number = number.trim().parse::<f64>().ok().filter(|number| *number >= 0.0);
+    let bytes = number.zip(power).map(|(number, power)| (number * 1024f64.powi(power as i32 + 1)) as u64);
+    bytes.ok_or("a size is a number and a unit, such as 8G or 7500M")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_have_binary_units() {
+        assert_eq!(["8G", "8gb", "8 GiB ", "8192M", "0.0078125T"].map(size), [Ok(8 << 30); 5]);
+        assert!(["8", "G", "-1G", "8X", "8GG", "", "1e9"].map(size).iter().all(Result::is_err));
+    }
 }

@@ -23,6 +23,8 @@ pub struct Device {
     candidates: Option<VecDeque<Entry>>,
     /// A worker that has started the driver, and has no variant yet.
     spare: Option<Link>,
+    /// A worker that has loaded the best candidate, and passed the self-test with it.
+    pub link: Option<Link>,
     pub rejected: Vec<Rejection>,
     pub problems: Vec<Problem>,
 }
@@ -39,12 +41,6 @@ pub struct Rejection {
     pub reason: String,
 }
 
-/// A worker that has loaded its device's best candidate, and passed the self-test with it.
-pub struct Ready {
-    pub link: Link,
-    pub variant: String,
-}
-
 impl Device {
     pub fn cpu(processor: Processor) -> Self {
         Self::new(Hardware::Cpu(processor), None)
@@ -55,7 +51,7 @@ impl Device {
     }
 
     fn new(hardware: Hardware, spare: Option<Link>) -> Self {
-        Self { hardware, candidates: None, spare, rejected: Vec::new(), problems: Vec::new() }
+        Self { hardware, candidates: None, spare, link: None, rejected: Vec::new(), problems: Vec::new() }
     }
 
     pub fn is_gpu(&self) -> bool {
@@ -74,24 +70,33 @@ impl Device {
         }
     }
 
-    /// Goes down the candidates until one passes. Gives `None` when none is left, or on an interrupt, which costs
-    /// the device nothing.
-    pub fn prepare(&mut self, probe: &Probe, interrupt: &AtomicBool) -> Result<Option<Ready>, Failure> {
-        while !self.is_spent() {
+    /// Of a device that is ready.
+    pub fn link(&mut self) -> &mut Link {
+        self.link.as_mut().expect("the device is ready")
+    }
+
+    /// Of a device that is ready, or in use.
+    pub fn variant(&self) -> &Entry {
+        self.best().expect("a variant has passed")
+    }
+
+    /// Goes down the candidates until one passes, and says whether the device is ready. It is not when none is left,
+    /// or after an interrupt, which costs the device nothing.
+    pub fn prepare(&mut self, probe: &Probe, interrupt: &AtomicBool) -> Result<bool, Failure> {
+        while self.link.is_none() && !self.is_spent() {
             let step = match self.best().cloned() {
                 None => self.rank(probe, interrupt).map(|()| None),
                 Some(entry) => self.try_variant(&entry, probe, interrupt).map(Some),
             };
             match step {
-                Ok(None) => {}
-                Ok(ready) => return Ok(ready),
+                Ok(link) => self.link = link,
                 Err(Failure::Interrupted) => break,
                 Err(failure @ Failure::Invalid(_)) => return Err(failure),
                 Err(failure) => self.reject(&failure, probe),
             }
         }
         self.spare = None;
-        Ok(None)
+        Ok(self.link.is_some())
     }
 
     /// Drops the best candidate, or the whole device if no other variant could fare better on it.
@@ -102,6 +107,7 @@ impl Device {
             Failure::Hung(_) => self.is_gpu(),
             _ => self.best().is_none(),
         };
+        self.link = None;
         let mut subject = format!("{} is not used", self.name());
         if let Some(entry) = self.candidates.get_or_insert_default().pop_front() {
             if !matches!(failure, Failure::OutOfMemory(_) | Failure::Unsupported(_) | Failure::Library(_)) {
@@ -126,7 +132,7 @@ impl Device {
 
     pub fn give_up(&mut self) {
         self.candidates = Some(VecDeque::new());
-        self.spare = None;
+        (self.spare, self.link) = (None, None);
     }
 
     /// A wait for work whose length depends on the model. The CPU may take any time while it computes. A GPU gets a
@@ -159,12 +165,6 @@ impl Device {
             Hardware::Gpu { driver, .. } => {
                 let cuda = driver.cuda.unwrap_or(select::Version(0, 0));
                 let card = self.describe(probe, interrupt)?;
-                if card.memory < probe.least_memory {
-                    let (needs, has) = (probe.least_memory >> 20, card.memory >> 20);
-                    return Err(Failure::OutOfMemory(format!(
-                        "the model needs over {needs} MiB, and it has {has} MiB"
-                    )));
-                }
                 self.rank_for_card(&card, cuda, probe)
             }
         };
@@ -195,12 +195,12 @@ impl Device {
         let wait = probe.wait(format!("{} to start", self.name()), interrupt);
         let mut link = self.worker(probe, &wait)?;
         let Hardware::Gpu { ordinal, card, .. } = &mut self.hardware else { unreachable!("only cards are described") };
-        let Reply::Card(found) = link.call(&Request::Describe { ordinal: *ordinal }, &wait)? else { unreachable!() };
+        let Reply::Card(found) = link.call(Request::Describe { ordinal: *ordinal }, &wait)? else { unreachable!() };
         self.spare = Some(link);
         Ok(card.insert(found).clone())
     }
 
-    fn try_variant(&mut self, entry: &Entry, probe: &Probe, interrupt: &AtomicBool) -> Result<Ready, Failure> {
+    fn try_variant(&mut self, entry: &Entry, probe: &Probe, interrupt: &AtomicBool) -> Result<Link, Failure> {
         entry.verify().map_err(Failure::Library)?;
         let wait = self.short_wait(probe, format!("{} to start on {}", entry.id, self.name()), interrupt);
         let mut link = self.worker(probe, &wait)?;
@@ -208,16 +208,16 @@ impl Device {
             Hardware::Gpu { ordinal, card: Some(card), .. } => Some((card.uuid.clone(), *ordinal)),
             _ => None,
         };
-        link.call(&Request::LoadVariant { library: entry.library.clone().into(), card }, &wait)?;
+        link.call(Request::LoadVariant { library: entry.library.clone().into(), card }, &wait)?;
 
         // Even on the CPU a self-test is over in a moment, so one that spins has hung.
         let wait = probe.wait(format!("the self-test of {} on {}", entry.id, self.name()), interrupt);
         let passes = self.passes(entry, probe);
         for case in probe.cases.iter().filter(|case| probe.retest || !passes.contains(&case.to_string())) {
-            link.call(&Request::SelfTest { case: case.clone(), threads: probe.threads() }, &wait)?;
+            link.call(Request::SelfTest { case: case.clone(), threads: probe.threads() }, &wait)?;
             passes.remember(&case.to_string());
         }
-        Ok(Ready { link, variant: entry.id.clone() })
+        Ok(link)
     }
 
     /// A worker without a variant. One that has held a variant never takes another, since a fault may have
@@ -228,7 +228,7 @@ impl Device {
         }
         let mut link = Link::spawn(&probe.settings)?;
         if let Hardware::Gpu { driver, .. } = &self.hardware {
-            link.call(&Request::StartDriver { library: driver.file.clone() }, wait)?;
+            link.call(Request::StartDriver { library: driver.file.clone() }, wait)?;
         }
         Ok(link)
     }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::device::Device;
 use crate::failure::Failure;
 use crate::link::Link;
+use crate::loader::Options;
 use crate::notice::{Notice, Problem};
 use crate::os;
 use crate::probe::{NEVER, Probe};
@@ -54,7 +55,8 @@ impl Search {
                     Ok(Reply::Driver(driver)) => loaded = Some(driver),
                     Ok(Reply::Cards(cards)) => {
                         let (driver, mut link) = (loaded.expect("the driver comes first"), Some(link));
-                        let gpus = (0..cards).map(|at| Device::gpu(driver.clone(), at, link.take())).collect();
+                        let gpu = |ordinal| Device::gpu(driver.clone(), ordinal, link.take());
+                        let gpus = chosen(cards, &probe.options)?.into_iter().map(gpu).collect();
                         return Ok(Discovery { driver: Some(driver), gpus, ..found });
                     }
                     Ok(_) => unreachable!("a driver's start has no other replies"),
@@ -85,10 +87,25 @@ impl Search {
     }
 }
 
+/// The ordinals of those among `cards` that may be used.
+fn chosen(cards: u32, Options { gpus, gpu_memory, .. }: &Options) -> Result<Vec<u32>, Failure> {
+    let chosen = if gpus.is_empty() { (0..cards).collect() } else { gpus.clone() };
+    let repeated = |&(index, gpu): &(usize, &u32)| gpus[..index].contains(gpu);
+    Err(Failure::Invalid(if let Some(gpu) = gpus.iter().find(|&&gpu| gpu >= cards) {
+        format!("--gpus names GPU {gpu}, and the driver's last is GPU {}", cards - 1)
+    } else if let Some((_, gpu)) = gpus.iter().enumerate().find(repeated) {
+        format!("--gpus names GPU {gpu} twice")
+    } else if gpu_memory.len() > chosen.len() {
+        format!("--gpu-memory has {} sizes, which is more than there are GPUs to use", gpu_memory.len())
+    } else {
+        return Ok(chosen);
+    }))
+}
+
 /// A new worker that has been told to start a driver.
 fn start_driver(library: &Path, probe: &Probe) -> Result<Link, Failure> {
     let mut link = Link::spawn(&probe.settings)?;
     // A worker that cannot hear this is found out by the wait for its reply.
-    _ = link.send(&Request::StartDriver { library: library.into() }, &probe.wait(String::new(), &NEVER));
+    _ = link.send(Request::StartDriver { library: library.into() }, &probe.wait(String::new(), &NEVER));
     Ok(link)
 }

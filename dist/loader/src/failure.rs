@@ -12,6 +12,8 @@ pub enum Failure {
     Invalid(String),
     /// There is too little memory. Nothing is broken.
     OutOfMemory(String),
+    /// Likewise, for what a card's worker keeps in host memory.
+    OutOfHostMemory(String),
     /// This kind of device has no kernels for the model.
     Unsupported(String),
     /// The driver's library is absent, or is not a driver.
@@ -32,6 +34,20 @@ pub enum Failure {
     Hung(Duration),
     /// The host stopped waiting, since it no longer wants the answer.
     Interrupted,
+    /// One of the others, in the worker of the device with this index.
+    Of(usize, Box<Failure>),
+}
+
+impl Failure {
+    /// Lays it at a device, unless that has been done or no device is at fault.
+    pub fn of(self, device: usize) -> Self {
+        if matches!(self, Self::Invalid(_) | Self::Of(..)) { self } else { Self::Of(device, self.into()) }
+    }
+
+    /// The device at fault and how it failed, or else the failure as it is.
+    pub fn blame(self) -> Result<(usize, Self), Self> {
+        if let Self::Of(device, failure) = self { Ok((device, *failure)) } else { Err(self) }
+    }
 }
 
 impl fmt::Display for Failure {
@@ -39,6 +55,7 @@ impl fmt::Display for Failure {
         match self {
             Self::Invalid(text)
             | Self::OutOfMemory(text)
+            | Self::OutOfHostMemory(text)
             | Self::Unsupported(text)
             | Self::NoDriver(text)
             | Self::Library(text)
@@ -49,6 +66,7 @@ impl fmt::Display for Failure {
             Self::Died(status) => write!(f, "its worker crashed or was killed ({status})"),
             Self::Hung(waited) => write!(f, "it hung, with no answer in {} s", waited.as_secs_f32()),
             Self::Interrupted => f.write_str("interrupted"),
+            Self::Of(_, failure) => failure.fmt(f),
         }
     }
 }
@@ -59,7 +77,8 @@ impl From<kiln_abi::Error> for Failure {
     fn from(error: kiln_abi::Error) -> Self {
         match error.kind {
             ErrorKind::Invalid => Self::Invalid(error.message),
-            ErrorKind::OutOfMemory | ErrorKind::CannotPin => Self::OutOfMemory(error.message),
+            ErrorKind::OutOfMemory => Self::OutOfMemory(error.message),
+            ErrorKind::CannotPin => Self::OutOfHostMemory(error.message),
             ErrorKind::Fault => Self::Fault(error.message),
         }
     }

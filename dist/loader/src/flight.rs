@@ -51,11 +51,11 @@ impl<'a, C: Client> Flight<'a, C> {
             let orders = self.orders(context);
             let grammar = self.jobs.values().find_map(|entry| entry.job.grammar.as_ref());
             if let Some(grammar) = grammar.filter(|_| !link.can_spell) {
-                link.post(&Request::Spellings((*grammar.spellings).clone()), &token)?;
+                link.post(Request::Spellings((*grammar.spellings).clone()), &token)?;
                 link.can_spell = true;
             }
             if !orders.is_empty() {
-                link.post(&Request::Orders(orders), &token)?;
+                link.post(Request::Orders(orders), &token)?;
             }
             if self.jobs.is_empty() {
                 return Ok(());

@@ -2,7 +2,8 @@
 //!
 //! Drivers and variants are loaded only in worker processes, which are copies of the running program. A driver that
 //! hangs, or a kernel that faults, costs a worker: the [`Engine`] says so in a [`Notice`], and goes on with the next
-//! variant from the same token. [`Loader::examine`] shows the decision for every device without a model.
+//! variant from the same token. A model that is too large for one card is split over several and the CPU.
+//! [`Loader::examine`] shows the decision for every device without a model.
 //!
 //! ```no_run
 #![doc = include_str!("../examples/embed.rs")]
@@ -13,6 +14,7 @@ mod device;
 mod discovery;
 mod engine;
 mod failure;
+mod fleet;
 mod flight;
 mod install;
 mod job;
@@ -25,6 +27,7 @@ mod passes;
 mod placement;
 mod probe;
 mod protocol;
+mod race;
 mod report;
 mod requests;
 mod select;
@@ -41,6 +44,7 @@ pub use loader::{Loader, Options};
 pub use notice::{Notice, Problem};
 #[cfg(windows)]
 pub use os::launcher;
+pub use placement::{Duty, Summary};
 pub use report::{Choice, CpuReport, DriverReport, GpuReport, Report};
 pub use requests::{Generation, Speed, Workload};
 pub use settings::home;

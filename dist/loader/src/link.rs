@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 
 use crate::failure::Failure;
 use crate::notice::Notice;
-use crate::protocol::{self, Reply, Request};
+use crate::probe::NEVER;
+use crate::protocol::{Leg, Message, Reply, Request};
 use crate::settings::Settings;
 use crate::{os, worker};
 
@@ -33,6 +34,8 @@ pub struct Link {
     pub can_spell: bool,
     /// The longest that the worker has taken over a step.
     pub slowest_step: Duration,
+    /// The workers that have the parts of a model before this one's, each with the index of its device.
+    pub peers: Vec<(usize, Link)>,
 }
 
 /// How one wait has gone so far.
@@ -65,8 +68,15 @@ impl Link {
             let (process, channel) = os::spawn_worker(&settings.launcher, worker::ARGUMENT)?;
             // Bounded, so that a worker cannot pile up logits faster than they are taken.
             let (sender, replies) = mpsc::sync_channel(2);
-            let link =
-                Self { process, channel, replies, pending: false, can_spell: false, slowest_step: Duration::ZERO };
+            let link = Self {
+                process,
+                channel,
+                replies,
+                pending: false,
+                can_spell: false,
+                slowest_step: Duration::ZERO,
+                peers: Vec::new(),
+            };
             link.channel.set_write_timeout(Some(settings.timeout))?;
             let mut incoming = BufReader::new(link.channel.try_clone()?);
             let relay = move || while Reply::read(&mut incoming).is_ok_and(|reply| sender.send(reply).is_ok()) {};
@@ -77,7 +87,7 @@ impl Link {
     }
 
     /// Sends a request and waits for the reply that ends it.
-    pub fn call(&mut self, request: &Request, wait: &Wait) -> Result<Reply, Failure> {
+    pub fn call(&mut self, request: Request, wait: &Wait) -> Result<Reply, Failure> {
         self.send(request, wait)?;
         loop {
             let reply = self.receive(wait)?;
@@ -88,7 +98,7 @@ impl Link {
     }
 
     /// Sends a request, once what is left of a cancelled one has been skipped.
-    pub fn send(&mut self, request: &Request, wait: &Wait) -> Result<(), Failure> {
+    pub fn send(&mut self, request: Request, wait: &Wait) -> Result<(), Failure> {
         while self.pending {
             self.receive(wait)?;
         }
@@ -97,8 +107,8 @@ impl Link {
     }
 
     /// Sends a message that no reply ends.
-    pub fn post(&mut self, request: &Request, wait: &Wait) -> Result<(), Failure> {
-        protocol::write(request, &mut self.channel).map_err(|error| match error.kind() {
+    pub fn post(&mut self, request: Request, wait: &Wait) -> Result<(), Failure> {
+        request.write(&mut self.channel).map_err(|error| match error.kind() {
             ErrorKind::WouldBlock | ErrorKind::TimedOut => Failure::Hung(wait.timeout),
             _ => self.obituary(),
         })
@@ -108,7 +118,7 @@ impl Link {
     pub fn cancel(&mut self) {
         if self.pending {
             // A worker that cannot hear this is found out by the next request.
-            _ = protocol::write(&Request::Cancel, &mut self.channel);
+            _ = Request::Cancel.write(&mut self.channel);
         }
     }
 
@@ -125,6 +135,7 @@ impl Link {
     /// Waits for a reply, but for no more than a tick.
     pub fn poll(&mut self, wait: &Wait, watch: &mut Watch) -> Result<Option<Reply>, Failure> {
         match self.replies.recv_timeout(TICK) {
+            Ok(Reply::Relay(peer, leg)) => return self.relay(peer, leg, wait).map(|()| None),
             Ok(reply) => {
                 self.pending &= !reply.ends_request();
                 return if let Reply::Failed(failure) = reply { Err(failure) } else { Ok(Some(reply)) };
@@ -150,6 +161,16 @@ impl Link {
             (wait.notify)(Notice::Waiting { what: wait.what.clone(), limit });
         }
         Ok(None)
+    }
+
+    /// Has a peer run a leg for this worker. The peer is on the clock meanwhile, and answers for what goes wrong.
+    fn relay(&mut self, peer: usize, leg: Leg, wait: &Wait) -> Result<(), Failure> {
+        let (device, link) = &mut self.peers[peer];
+        let wait = Wait { what: wait.what.clone(), interrupt: &NEVER, ..*wait };
+        match link.call(Request::Leg(leg), &wait).map_err(|failure| failure.of(*device))? {
+            Reply::Stream(stream) => self.post(Request::Relayed(stream), &wait),
+            _ => unreachable!("a leg has one reply"),
+        }
     }
 
     /// How a worker that has closed its channel ended.

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use crate::device::Device;
 use crate::discovery::Search;
 use crate::engine::Engine;
+use crate::fleet::Fleet;
 use crate::install::Install;
 use crate::model::Model;
 use crate::notice::Notice;
@@ -14,7 +14,7 @@ use crate::probe::Probe;
 use crate::report::Report;
 use crate::self_test::Case;
 use crate::settings::{self, Settings};
-use crate::{cpu, worker};
+use crate::worker;
 
 /// How to load a model.
 #[derive(Clone, Debug)]
@@ -28,11 +28,25 @@ pub struct Options {
     pub variant: Option<String>,
     /// Fail instead of falling back to the CPU.
     pub require_gpu: bool,
+    /// The cards that may be used, by the driver's numbers, in the order in which they are tried. By default, all.
+    pub gpus: Vec<u32>,
+    /// The most bytes to take on each of those cards, with what the driver takes. The last goes for any after it too.
+    pub gpu_memory: Vec<u64>,
+    /// The most bytes of host memory that the model may take. By default, what the system has available.
+    pub cpu_memory: Option<u64>,
+}
+
+impl Options {
+    /// For the card with this index among those that may be used.
+    pub(crate) fn cap(&self, card: usize) -> u64 {
+        self.gpu_memory.get(card).or(self.gpu_memory.last()).copied().unwrap_or(u64::MAX)
+    }
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { context: None, sequences: 1, threads: None, variant: None, require_gpu: false }
+        let (context, threads, variant, require_gpu, gpus, gpu_memory, cpu_memory) = Default::default();
+        Self { context, sequences: 1, threads, variant, require_gpu, gpus, gpu_memory, cpu_memory }
     }
 }
 
@@ -54,26 +68,31 @@ impl Loader {
             home: settings::home(),
             cases: Case::typical(),
             retest: false,
-            least_memory: 0,
             notify: Box::new(notify),
         };
         ensure!(probe.allows_gpu() || probe.allows_cpu(), "--require-gpu rules out the CPU variant that was named");
         Ok(Self { search: Search::begin(&probe)?, probe })
     }
 
-    /// Picks a variant, tests it and loads a GGUF file. A default context holds at least `needed` tokens, if the model
+    /// Picks variants, tests them and loads a GGUF file. A default context holds at least `needed` tokens, if the model
     /// was trained on that many.
     pub fn open(self, model: &Path, needed: usize) -> Result<Engine> {
         let model = Model::read(model)?;
-        let probe = Probe { cases: model.cases.clone(), least_memory: model.weight_bytes, ..self.probe };
-        let mut devices = self.search.finish(&probe)?.gpus;
-        devices.extend(probe.allows_cpu().then(|| Device::cpu(cpu::detect())));
-        Engine::open(probe, devices, model, needed)
+        let probe = Probe { cases: model.cases.clone(), ..self.probe };
+        let fleet = Fleet::new(self.search.finish(&probe)?.gpus, &probe);
+        Engine::open(probe, fleet, model, needed)
     }
 
     /// Chooses for all devices side by side. The self-test runs even where a pass is remembered.
     pub fn examine(self) -> Result<Report> {
         let probe = Probe { retest: true, ..self.probe };
-        Report::of(self.search.finish(&probe)?, &probe)
+        Report::of(self.search.finish(&probe)?, None, &probe)
+    }
+
+    /// As [`examine`](Self::examine), with the self-test for a GGUF file and the plan for it. Nothing is loaded.
+    pub fn examine_for(self, model: &Path) -> Result<Report> {
+        let model = Model::read(model)?;
+        let probe = Probe { retest: true, cases: model.cases.clone(), ..self.probe };
+        Report::of(self.search.finish(&probe)?, Some(&model), &probe)
     }
 }

@@ -5,18 +5,19 @@ use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use kiln_gguf::{Gguf, Part};
-use kiln_model::Plan;
+use kiln_model::{Outline, Plan};
 
 use crate::os;
+use crate::placement::Anatomy;
 use crate::self_test::Case;
 
 pub struct Model {
     pub path: PathBuf,
-    pub vocabulary: usize,
     pub trained_context: usize,
     /// The bytes of the matrices that a device must hold.
     pub weight_bytes: u64,
-    pub rewind: u32,
+    pub anatomy: Anatomy,
+    pub outline: Outline,
     pub cases: Vec<Case>,
     /// Of each of its files, when it was read.
     stamps: Vec<(PathBuf, [u64; 4])>,
@@ -29,10 +30,10 @@ impl Model {
         let plan = Plan::read(&gguf).with_context(|| format!("cannot load {}", path.display()))?;
         Ok(Self {
             path: path::absolute(path)?,
-            vocabulary: plan.vocabulary,
             trained_context: plan.trained_context as usize,
             weight_bytes: plan.matrices().map(|matrix| matrix.tensor.bytes() as u64).sum(),
-            rewind: plan.rewind(),
+            anatomy: Anatomy::of(&plan),
+            outline: plan.outline(),
             cases: Case::covering(&plan),
             stamps: gguf.parts().iter().map(stamp).collect::<Result<_>>()?,
         })

@@ -8,6 +8,8 @@ use serde::Serialize;
 
 use crate::failure::Failure;
 use crate::install::Entry;
+use crate::loader::Options;
+use crate::placement::{Summary, mib};
 use crate::select::Version;
 use crate::settings::Settings;
 
@@ -16,6 +18,10 @@ use crate::settings::Settings;
 pub enum Notice {
     /// The model is loaded and will run on this variant.
     Picked { variant: String, device: String, context: usize },
+    /// The model is loaded, and does not lie on one device alone.
+    Split(Summary),
+    /// An allocation failed, so the model is planned again with less memory.
+    Replanning { device: String, cause: String },
     /// A driver, card or variant was passed over.
     Problem(Problem),
     /// A step is taking long. If it has a deadline, `limit` gives it.
@@ -31,10 +37,22 @@ pub struct Problem {
     pub fix: String,
 }
 
+impl Notice {
+    pub(crate) fn placed(summary: &Summary) -> Self {
+        let (first, context) = (summary.devices[0].clone(), summary.context);
+        let picked = Self::Picked { variant: first.variant, device: first.device, context };
+        if summary.is_whole() { picked } else { Self::Split(summary.clone()) }
+    }
+}
+
 impl fmt::Display for Notice {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Picked { variant, device, context } => write!(f, "using {variant} on {device}, context {context}"),
+            Self::Split(summary) => write!(f, "using {}", summary.line()),
+            Self::Replanning { device, cause } => {
+                write!(f, "{device} got less memory than was planned ({cause}); planning again with less")
+            }
             Self::Problem(problem) => problem.fmt(f),
             Self::Waiting { what, limit: None } => write!(f, "waiting for {what}"),
             Self::Waiting { what, limit: Some(limit) } => {
@@ -50,6 +68,8 @@ impl fmt::Display for Problem {
         write!(f, "{}. Fix: {}", self.what, self.fix)
     }
 }
+
+impl std::error::Error for Problem {}
 
 impl Problem {
     fn new(what: String, fix: impl Into<String>) -> Self {
@@ -106,6 +126,21 @@ impl Problem {
         Self::new(format!("{variant} does not run on {device}, which is {is}"), fix)
     }
 
+    pub(crate) fn too_small(card: &str, bytes: u64, settings: &Settings) -> Self {
+        let why = format!("no part of the model fits the {} MiB that it may take there", mib(bytes));
+        Self::of(&format!("{card} is not used"), &Failure::OutOfMemory(why), settings)
+    }
+
+    /// No device has a variant that works.
+    pub(crate) fn nothing_left(options: &Options) -> Self {
+        let what = match &options.variant {
+            Some(id) => format!("{id} was asked for, and cannot run the model on this machine"),
+            None if options.require_gpu => "no GPU can run the model, and --require-gpu rules out the CPU".into(),
+            None => "no variant can run the model on this machine".into(),
+        };
+        Self::new(what, "see what `kiln doctor` says of each device")
+    }
+
     pub(crate) fn too_many_faults(faults: usize) -> Self {
         Self::new(format!("no GPU is tried again, after {faults} faults in one request"), REPORT_IT)
     }
@@ -128,7 +163,10 @@ fn fix(failure: &Failure, settings: &Settings) -> String {
             let longer = 4 * settings.timeout.as_secs().max(1);
             format!("set KILN_TIMEOUT={longer} to wait longer, or check the machine with `nvidia-smi` and reboot")
         }
-        Failure::OutOfMemory(_) => "use a smaller model or --ctx, or close programs that hold memory there".into(),
+        Failure::Of(_, failure) => fix(failure, settings),
+        Failure::OutOfMemory(_) | Failure::OutOfHostMemory(_) => {
+            "use a smaller model or --ctx, or close programs that hold memory there".into()
+        }
         Failure::Unsupported(_) => "upgrade Kiln, or use another model".into(),
         Failure::Library(_) => "reinstall Kiln".into(),
         Failure::Vanished => "check the card with `nvidia-smi`, and reboot".into(),

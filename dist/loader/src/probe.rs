@@ -23,8 +23,6 @@ pub struct Probe {
     pub cases: Vec<Case>,
     /// Whether cases that have passed before are run all the same.
     pub retest: bool,
-    /// A card with less memory is not worth testing.
-    pub least_memory: u64,
     pub notify: Box<dyn Fn(Notice) + Send + Sync>,
 }
 

@@ -1,16 +1,19 @@
 //! The whole decision for a machine, as `kiln doctor` shows it.
 
 use std::collections::BTreeMap;
-use std::{env, fmt, thread};
+use std::{env, fmt};
 
 use anyhow::Result;
 use serde::Serialize;
 
 use crate::cpu;
-use crate::device::{Device, Hardware, Rejection};
+use crate::device::{Hardware, Rejection};
 use crate::discovery::Discovery;
+use crate::fleet::{Demand, Fleet};
+use crate::model::Model;
 use crate::notice::Problem;
-use crate::probe::{NEVER, Probe};
+use crate::placement::Summary;
+use crate::probe::Probe;
 
 /// The variables that sway the decision.
 const VARIABLES: [&str; 8] = [
@@ -34,8 +37,11 @@ pub struct Report {
     pub environment: BTreeMap<&'static str, String>,
     pub driver: Option<DriverReport>,
     pub cpu: CpuReport,
-    /// The visible cards, in the driver's order.
+    /// The cards that may be used, in the order in which they are tried.
     pub gpus: Vec<GpuReport>,
+    /// If a model was named, and it fits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub plan: Option<Summary>,
     pub problems: Vec<Problem>,
 }
 
@@ -55,6 +61,8 @@ pub struct CpuReport {
 
 #[derive(Debug, Serialize)]
 pub struct GpuReport {
+    /// The driver's number for it.
+    pub ordinal: u32,
     pub name: String,
     pub uuid: String,
     pub compute: String,
@@ -73,19 +81,15 @@ pub struct Choice {
 const UNKNOWN: &str = "unknown";
 
 impl Report {
-    /// Takes each device to its first candidate that passes.
-    pub(crate) fn of(discovery: Discovery, probe: &Probe) -> Result<Self> {
-        let processor = cpu::detect();
-        let mut devices = discovery.gpus;
-        devices.extend(probe.allows_cpu().then(|| Device::cpu(processor.clone())));
-        let variants = thread::scope(|scope| {
-            let choose = |device: &mut Device| Ok(device.prepare(probe, &NEVER)?.map(|ready| ready.variant));
-            let running: Vec<_> = devices.iter_mut().map(|device| scope.spawn(move || choose(device))).collect();
-            running
-                .into_iter()
-                .map(|thread| thread.join().expect("choosing does not panic"))
-                .collect::<Result<Vec<_>>>()
-        })?;
+    /// Takes each device to its first candidate that passes, and plans for the model if there is one.
+    pub(crate) fn of(discovery: Discovery, model: Option<&Model>, probe: &Probe) -> Result<Self> {
+        let (processor, mut fleet) = (cpu::detect(), Fleet::new(discovery.gpus, probe));
+        fleet.prepare_all(probe)?;
+        let plan = |model| {
+            let placement = fleet.plan(Demand::new(model, 0, probe)?)?;
+            anyhow::Ok(placement.map(|placement| fleet.summarize(&placement, model)))
+        };
+        let plan = model.map(plan).transpose()?;
 
         let value = |name| Some((name, env::var_os(name)?.display().to_string()));
         let mut report = Self {
@@ -103,23 +107,33 @@ impl Report {
                 choice: Choice { variant: None, rejected: vec![] },
             },
             gpus: Vec::new(),
+            plan: plan.clone().and_then(Result::ok),
             problems: discovery.problems,
         };
-        for (device, variant) in devices.into_iter().zip(variants) {
+        for device in fleet.devices {
+            let variant = device.link.is_some().then(|| device.variant().id.clone());
             let choice = Choice { variant, rejected: device.rejected };
             report.problems.extend(device.problems);
             match device.hardware {
                 Hardware::Cpu(_) => report.cpu.choice = choice,
-                Hardware::Gpu { card: Some(card), .. } => {
+                Hardware::Gpu { ordinal, card: Some(card), .. } => {
                     let (compute, memory_mib) = (card.compute.to_string(), card.memory >> 20);
-                    report.gpus.push(GpuReport { name: card.name, uuid: card.uuid, compute, memory_mib, choice });
+                    report.gpus.push(GpuReport {
+                        ordinal,
+                        name: card.name,
+                        uuid: card.uuid,
+                        compute,
+                        memory_mib,
+                        choice,
+                    });
                 }
-                Hardware::Gpu { card: None, .. } => {
+                Hardware::Gpu { ordinal, card: None, .. } => {
                     let [name, uuid, compute] = [UNKNOWN; 3].map(String::from);
-                    report.gpus.push(GpuReport { name, uuid, compute, memory_mib: 0, choice });
+                    report.gpus.push(GpuReport { ordinal, name, uuid, compute, memory_mib: 0, choice });
                 }
             }
         }
+        report.problems.extend(plan.and_then(Result::err));
         Ok(report)
     }
 
@@ -138,13 +152,14 @@ impl fmt::Display for Report {
         if let Some(DriverReport { library, cuda }) = &self.driver {
             writeln!(f, "Driver   CUDA {cuda}, {library}")?;
         }
-        for (ordinal, GpuReport { name, uuid, compute, memory_mib, choice }) in self.gpus.iter().enumerate() {
+        for GpuReport { ordinal, name, uuid, compute, memory_mib, choice } in &self.gpus {
             write!(f, "GPU {ordinal:<4} {name}, compute {compute}, {memory_mib} MiB, {uuid}\n{choice}")?;
         }
         if self.gpus.is_empty() {
             writeln!(f, "GPU      none")?;
         }
         write!(f, "CPU      {}, level {}\n{}", self.cpu.name, self.cpu.level, self.cpu.choice)?;
+        self.plan.iter().try_for_each(|plan| plan.fmt(f))?;
         self.problems.iter().try_for_each(|Problem { what, fix }| writeln!(f, "\nProblem  {what}\nFix      {fix}"))
     }
 }

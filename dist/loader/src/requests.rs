@@ -11,7 +11,7 @@ use crate::engine::{Attempt, Engine};
 use crate::flight::Flight;
 use crate::job::{self, Client, Event, Finish, Job, JobId, Order};
 use crate::probe::NEVER;
-use crate::protocol::{Reply, Request};
+use crate::protocol::{Floats, Reply, Request};
 
 /// A request for an answer.
 #[derive(Clone, Copy, Debug)]
@@ -77,10 +77,12 @@ impl Engine {
         let (vocabulary, mut from, mut taken) = (self.vocabulary(), 0, Ok(()));
         self.persist(|Attempt { link, device, probe, .. }| {
             let wait = device.long_wait(probe, format!("logits from {}", device.name()), &NEVER);
-            link.send(&Request::Logits { tokens: tokens.to_vec(), from, step }, &wait)?;
+            link.send(Request::Logits { tokens: tokens.to_vec(), from, step }, &wait)?;
             while taken.is_ok() {
                 match link.receive(&wait)? {
-                    Reply::Logits(1.., logits) => (from, taken) = (from + logits.len() / vocabulary, rows(&logits)),
+                    Reply::Logits(Floats(logits)) if !logits.is_empty() => {
+                        (from, taken) = (from + logits.len() / vocabulary, rows(&logits))
+                    }
                     reply if reply.ends_request() => break,
                     _ => {}
                 }

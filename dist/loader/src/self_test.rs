@@ -32,6 +32,8 @@ enum Subject {
     Format { format: String, up: String },
     /// All that a family does, in F16, where quantisation noise cannot hide a mistake.
     Operations { family: String, head_size: usize },
+    /// Experts that a card fetches from host memory.
+    Paging,
 }
 
 impl Subject {
@@ -73,7 +75,12 @@ impl Case {
                 _ => {}
             }
         }
-        subjects.into_iter().chain(unlike).map(|subject| Self { subject, experts }).collect()
+        subjects
+            .into_iter()
+            .chain(unlike)
+            .chain(experts.then_some(Subject::Paging))
+            .map(|subject| Self { subject, experts })
+            .collect()
     }
 
     /// Runs the case in this process.
@@ -93,7 +100,8 @@ impl Case {
     }
 
     fn verdict(&self, variant: Variant, gpu: Option<Gpu>, threads: u32) -> kiln_abi::Result<Verdict> {
-        let case = check::Case::thorough(self.recipe());
+        let expert_slots = (self.subject == Subject::Paging).then_some(3);
+        let case = check::Case { expert_slots, ..check::Case::thorough(self.recipe()) };
         let model = case.recipe.generate();
         let options = kiln_abi::Options { threads, ..case.options(&model, gpu) };
         case.run(&mut variant.open(&options)?, &options)
@@ -110,6 +118,9 @@ impl Case {
                 let experts = if self.experts { 4 } else { recipe.experts };
                 Recipe { head_size: *head_size, width: 128, inner: 64, experts, ..recipe }
             }
+            Subject::Paging => {
+                Recipe { width: 64, inner: 32, experts: 7, ..Recipe::new(Family::Qwen3Moe, Format::F16) }
+            }
         }
     }
 }
@@ -124,6 +135,7 @@ impl fmt::Display for Case {
             Subject::Format { format, up } if format == up => f.write_str(format),
             Subject::Format { format, up } => write!(f, "{format} beside {up}"),
             Subject::Operations { family, head_size } => write!(f, "{family}, heads of {head_size}"),
+            Subject::Paging => f.write_str("paging"),
         }?;
         f.write_str(if self.experts { ", with experts" } else { "" })
     }
@@ -145,7 +157,7 @@ mod tests {
         let recipe = Recipe { up_format: Format::Q6_K, ..Recipe::new(Family::Qwen2, Format::Q4_K) };
         assert_eq!(names(recipe), "Q4_K; Q6_K; qwen2, heads of 64; Q4_K beside Q6_K");
         let recipe = Recipe::new(Family::GptOss, Format::F32);
-        assert_eq!(names(recipe), "F32, with experts; gpt-oss, heads of 64, with experts");
+        assert_eq!(names(recipe), "F32, with experts; gpt-oss, heads of 64, with experts; paging, with experts");
     }
 
     /// A case that a sound variant fails would leave its users with nothing.

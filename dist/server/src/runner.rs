@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::thread::{self, JoinHandle};
 
 use kiln_gguf::Gguf;
-use kiln_loader::{Client, Engine, Event, Job, JobId, Loader, Notice, Order};
+use kiln_loader::{Client, Duty, Engine, Event, Job, JobId, Loader, Notice, Order, Summary};
 use kiln_sampling::Spellings;
 use kiln_store::Local;
 use kiln_text::{Prompter, Tokenizer};
@@ -106,6 +106,11 @@ fn load(server: &Arc<Server>, model: &Local, place: Arc<Mutex<Option<Place>>>) -
         match notice {
             Notice::Picked { variant, device, context, .. } => {
                 shared.metrics.loads.fetch_add(1, Relaxed);
+                *place.lock().unwrap() = Some(Place { variant, device, context });
+            }
+            Notice::Split(Summary { mut devices, context, .. }) => {
+                shared.metrics.loads.fetch_add(1, Relaxed);
+                let Duty { variant, device, .. } = devices.swap_remove(0);
                 *place.lock().unwrap() = Some(Place { variant, device, context });
             }
             Notice::Problem(_) => _ = shared.metrics.problems.fetch_add(1, Relaxed),

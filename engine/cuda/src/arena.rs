@@ -2,7 +2,7 @@
 
 use kiln_abi::{Error, ErrorKind, Result};
 
-use crate::driver::{Address, DeviceMemory, HostMemory, Stream};
+use crate::driver::{Address, DeviceMemory, PinnedPages, Stream};
 
 const ALIGNMENT: usize = 256;
 
@@ -32,7 +32,7 @@ pub struct Memory {
     card: DeviceMemory,
     berths: Option<DeviceMemory>,
     berth_bytes: usize,
-    pinned: Option<HostMemory<u8>>,
+    pinned: Option<PinnedPages>,
 }
 
 impl Default for Arena {
@@ -79,7 +79,7 @@ impl Memory {
         stream.zero(card.address(), arena.bytes)?;
         stream.synchronize()?;
         let refused = |error| format!("cannot pin {} MiB of host memory: {error}", pinned.bytes.div_ceil(1 << 20));
-        let pinned = (pinned.bytes > 0).then(|| HostMemory::new(pinned.bytes)).transpose();
+        let pinned = (pinned.bytes > 0).then(|| PinnedPages::new(pinned.bytes)).transpose();
         let pinned = pinned.map_err(|error| Error::new(ErrorKind::CannotPin, refused(error)))?;
         Ok(Self { card, berths, berth_bytes, pinned })
     }
@@ -87,7 +87,7 @@ impl Memory {
     pub fn arenas(&self) -> (Arena, Overflow) {
         let first = self.berths.as_ref().map_or(0, DeviceMemory::address);
         let overflow = Overflow {
-            pinned: Arena::at(self.pinned.as_ref().map_or(0, HostMemory::address)),
+            pinned: Arena::at(self.pinned.as_ref().map_or(0, |pinned| pinned.address)),
             berths: [first, first + self.berth_bytes as Address],
             berth_bytes: 0,
         };

@@ -3,9 +3,11 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
+use std::thread;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as FunctionAttribute};
 use kiln_abi::{Error, ErrorKind, Gpu, Result};
+use memmap2::MmapMut;
 
 use crate::driver_file;
 
@@ -151,6 +153,31 @@ impl<T: bytemuck::Pod> HostMemory<T> {
     }
 }
 
+/// Many gigabytes of pinned host memory. The driver would take ten times as long to provide them itself.
+pub struct PinnedPages {
+    pages: MmapMut,
+    pub address: Address,
+}
+
+impl PinnedPages {
+    pub fn new(bytes: usize) -> Result<Self> {
+        const PAGE_BYTES: usize = 4096;
+        let mut pages = MmapMut::map_anon(bytes).map_err(|error| Error::new(ErrorKind::OutOfMemory, error))?;
+        #[cfg(target_os = "linux")]
+        pages.advise(memmap2::Advice::HugePage).ok();
+        let threads = thread::available_parallelism().map_or(1, usize::from);
+        thread::scope(|scope| {
+            for share in pages.chunks_mut(bytes.div_ceil(threads)) {
+                scope.spawn(|| share.iter_mut().step_by(PAGE_BYTES).for_each(|byte| *byte = 0));
+            }
+        });
+        call!(cuMemHostRegister_v2(pages.as_mut_ptr().cast(), bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP))?;
+        let mut pinned = Self { pages, address: 0 };
+        call!(cuMemHostGetDevicePointer_v2(&mut pinned.address, pinned.pages.as_mut_ptr().cast(), 0))?;
+        Ok(pinned)
+    }
+}
+
 pub struct Module(sys::CUmodule);
 
 #[derive(Clone, Copy)]
@@ -287,6 +314,7 @@ macro_rules! release_on_drop {
 release_on_drop! {
     DeviceMemory: |memory| cuMemFree_v2(memory.0);
     HostMemory<T>: |memory| cuMemFreeHost(memory.start.cast());
+    PinnedPages: |pinned| cuMemHostUnregister(pinned.pages.as_mut_ptr().cast());
     Module: |module| cuModuleUnload(module.0);
     Stream: |stream| cuStreamDestroy_v2(stream.0);
     Recording: |recording| cuGraphDestroy(recording.0);

@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 use kiln_abi::{Footprint, Options};
-use kiln_model::plan::Block;
 use kiln_model::{Capacity, Plan};
 
 use crate::arena::{Arena, Overflow};
@@ -11,9 +10,6 @@ use crate::kernels::Kernels;
 use crate::model::Model;
 use crate::scratch::Scratch;
 use crate::upload::{Job, Staging};
-
-/// A chunk holds at most this many tokens, and twice as many where experts share them out.
-const CHUNK_TOKENS: usize = 2048;
 
 pub struct Layout {
     pub model: Model,
@@ -47,10 +43,8 @@ impl Layout {
 }
 
 fn capacity(plan: &Plan, options: &Options) -> Capacity {
-    let mixture = plan.blocks().any(|block| matches!(block, Block::Experts(_)));
     let (sequences, asked) = (options.sequences as usize, options.share.chunk_tokens as usize);
-    let most = (CHUNK_TOKENS << usize::from(mixture)).min(options.context as usize * sequences);
-    let tokens = if asked == 0 { most } else { asked.min(most) };
+    let tokens = if asked == 0 { plan.gpu_chunk_tokens() } else { asked }.min(options.context as usize * sequences);
     let outputs = if options.share.has(plan.steps.len()) { sequences.clamp(32, 128) } else { 1 };
     Capacity { tokens, outputs: outputs.min(tokens) }
 }

@@ -26,6 +26,7 @@ export! {
         match bytes {
             0 => Err(Error::INVALID_VALUE.because("an allocation of no bytes")),
             _ if bytes > card.free_bytes() => Err(Error::OUT_OF_MEMORY),
+            _ if card.profile.allocatable_bytes.is_some_and(|most| card.gpu.memory.used() + bytes > most) => Err(Error::OUT_OF_MEMORY),
             _ => match card.gpu.memory.allocate(bytes, "an allocation") {
                 Ok(start) => address.set(start),
                 Err(why) => Err(Error::OUT_OF_MEMORY.because(why)),
@@ -53,6 +54,21 @@ export! {
         card.finish_all()?;
         let _pages = card.pinned.remove(&address).ok_or(Error::INVALID_VALUE)?;
         Ok(card.gpu.memory.free(address)?)
+    }
+
+    fn cuMemHostRegister_v2(host: u64, bytes: u64, _flags: u32) {
+        let mut card = current()?;
+        if card.profile.pinnable_bytes.is_some_and(|most| bytes > most) {
+            return Err(Error::OUT_OF_MEMORY);
+        }
+        card.gpu.memory.map_host(host as _, bytes);
+        Ok(())
+    }
+
+    fn cuMemHostUnregister(host: u64) {
+        let mut card = current()?;
+        card.finish_all()?;
+        Ok(card.gpu.memory.free(host)?)
     }
 
     fn cuMemHostGetDevicePointer_v2(address: Out<u64>, host: u64, _flags: u32) {

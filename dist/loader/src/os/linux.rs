@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::time::Duration;
 
@@ -64,6 +64,25 @@ pub fn state_folder() -> Option<PathBuf> {
 /// Figures that change when a file is written to or replaced.
 pub fn stamp(file: &Metadata) -> [u64; 4] {
     [file.ino(), file.len(), file.mtime() as u64, file.mtime_nsec() as u64]
+}
+
+/// The bytes of memory that can be had without swapping, within the limits of this process's control groups.
+pub fn available_memory() -> u64 {
+    let number = |file: PathBuf, key: &str| -> Option<u64> {
+        fs::read_to_string(file)
+            .ok()?
+            .lines()
+            .find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
+    };
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let own =
+        PathBuf::from("/sys/fs/cgroup").join(groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or(""));
+    // Cached files count against a group too, but make way.
+    let left = |group: &Path| {
+        Some(number(group.join("memory.max"), "")?.saturating_sub(number(group.join("memory.stat"), "anon ")?))
+    };
+    let system = number("/proc/meminfo".into(), "MemAvailable:").map_or(u64::MAX, |kib| kib << 10);
+    own.ancestors().filter_map(left).fold(system, u64::min)
 }
 
 /// Starts this program again with `argument`, behind the words of `launcher` if there are any.

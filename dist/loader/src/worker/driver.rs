@@ -10,12 +10,18 @@ use libloading::{Library, Symbol};
 
 use crate::failure::Failure;
 use crate::os;
-use crate::protocol::{self, Card};
+use crate::protocol::{self, Card, Room};
 use crate::select::Version;
 
+const MULTIPROCESSORS: c_int = 16;
+const INTEGRATED: c_int = 18;
 const COMPUTE_MAJOR: c_int = 75;
 const COMPUTE_MINOR: c_int = 76;
 const NO_DEVICE: u32 = 100;
+
+/// The most that a context takes of a card, and what it adds to that for each SM, mostly for the threads' stacks.
+const CONTEXT_BYTES: u64 = 160 << 20;
+const CONTEXT_BYTES_PER_SM: u64 = 3 << 20;
 
 /// Calls a driver function with arguments of the types given, which must be those that `cuda.h` declares.
 macro_rules! call {
@@ -63,14 +69,13 @@ impl Driver {
 
     pub fn describe(&self, ordinal: u32) -> Result<Card, Failure> {
         let device = self.device(ordinal)?;
-        let (mut name, mut major, mut minor, mut memory) = ([0u8; 256], 0, 0, 0);
+        let (mut name, mut memory) = ([0u8; 256], 0);
         call!(self, "cuDeviceGetName"(name.as_mut_ptr() => *mut u8, 255 => c_int, device => c_int))?;
-        call!(self, "cuDeviceGetAttribute"(&mut major => *mut c_uint, COMPUTE_MAJOR => c_int, device => c_int))?;
-        call!(self, "cuDeviceGetAttribute"(&mut minor => *mut c_uint, COMPUTE_MINOR => c_int, device => c_int))?;
+        let compute = Version(self.attribute(device, COMPUTE_MAJOR)?, self.attribute(device, COMPUTE_MINOR)?);
         call!(self, "cuDeviceTotalMem_v2"(&mut memory => *mut u64, device => c_int))?;
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
         // A driver without UUIDs is too old for any variant, which is the reason to give.
-        Ok(Card { name, uuid: self.uuid(ordinal).unwrap_or_default(), compute: Version(major, minor), memory })
+        Ok(Card { name, uuid: self.uuid(ordinal).unwrap_or_default(), compute, memory })
     }
 
     /// Finds a card, looking first where it was last seen, and returns its ordinal. Its primary context stays alive
@@ -80,7 +85,24 @@ impl Driver {
         let ordinal = ordinals.find(|&at| self.uuid(at).is_ok_and(|other| other == uuid)).ok_or(Failure::Vanished)?;
         let (device, mut context) = (self.device(ordinal)?, std::ptr::null_mut());
         call!(self, "cuDevicePrimaryCtxRetain"(&mut context => *mut *mut c_void, device => c_int))?;
+        call!(self, "cuCtxSetCurrent"(context => *mut c_void))?;
         Ok(ordinal)
+    }
+
+    /// Of the card that is attached.
+    pub fn room(&self, ordinal: u32) -> Result<Room, Failure> {
+        let (device, mut free, mut total) = (self.device(ordinal)?, 0, 0);
+        call!(self, "cuMemGetInfo_v2"(&mut free => *mut u64, &mut total => *mut u64))?;
+        // The driver does not say how much of what is in use is this process's.
+        let context = CONTEXT_BYTES + CONTEXT_BYTES_PER_SM * u64::from(self.attribute(device, MULTIPROCESSORS)?);
+        let taken = context.min(total.saturating_sub(free));
+        Ok(Room { free, taken, is_host_memory: self.attribute(device, INTEGRATED)? != 0 })
+    }
+
+    fn attribute(&self, device: c_int, attribute: c_int) -> Result<u32, Failure> {
+        let mut value = 0;
+        call!(self, "cuDeviceGetAttribute"(&mut value => *mut c_uint, attribute => c_int, device => c_int))
+            .map(|()| value)
     }
 
     fn device(&self, ordinal: u32) -> Result<c_int, Failure> {

@@ -138,16 +138,18 @@ fn what_the_user_demands_is_met_or_refused() {
 
 #[test]
 #[ignore = "needs a dist"]
-fn a_full_card_gets_less_context_and_then_none() {
+fn a_full_card_gets_less_context_and_then_fewer_layers() {
     let mut world = World::new(BLACKWELL);
     world.write_model(&Recipe { layers: 4, heads: 16, kv_heads: 16, ..Recipe::new(Family::Llama, Format::F16) });
     world.become_machine(&BLACKWELL.replace("8192", "128"));
     let notes = world.kiln("run model.gguf hi -n 1 --raw").succeeded().notes;
-    assert_says(&notes, &["using cuda_v13/sm_120"]);
-    assert!(!notes.contains("context 8192"), "{notes}");
+    assert_says(&notes, &["using cuda_v13/sm_120 on GPU 0 (Blackwell), context 4096"]);
 
     let passes = world.passes();
     let notes = world.kiln("run model.gguf hi -n 1 --raw --ctx 8192").succeeded().notes;
-    assert_says(&notes, &["does not fit with a context of 8192", "using cpu/"]);
+    assert_says(&notes, &["using cuda_v13/sm_120", "and the output", "cpu/", "for layer", "context 8192"]);
     assert_eq!(world.passes(), 2 * passes, "the card's passes stay, and the CPU's are added");
+
+    let notes = world.kiln("run model.gguf hi -n 1 --raw --gpu-memory 10K").succeeded().notes;
+    assert_says(&notes, &["GPU 0 (Blackwell) is not used: no part of the model fits", "using cpu/"]);
 }

@@ -7,4 +7,5 @@ mod faults;
 mod libraries;
 mod machines;
 mod processes;
+mod split;
 mod world;

@@ -155,15 +155,32 @@ impl World {
 
     /// Has `kiln` compute some logits, holds them against the reference, and returns its notes.
     pub fn right_logits(&self) -> String {
-        let notes = self.kiln("logits model.gguf --tokens 1,5,9,200 --out logits").succeeded().notes;
+        self.logits_are_right(&[1, 5, 9, 200], "")
+    }
+
+    /// Likewise for a longer prompt, with more flags.
+    pub fn right_logits_with(&self, flags: &str) -> String {
+        self.logits_are_right(&[1, 5, 9, 200, 17, 33, 5, 280, 64, 2, 90, 11, 150], flags)
+    }
+
+    fn logits_are_right(&self, tokens: &[u32], flags: &str) -> String {
+        let (list, length) = (tokens.iter().map(u32::to_string).collect::<Vec<_>>().join(","), tokens.len() as u32);
+        let notes =
+            self.kiln(format!("logits model.gguf --tokens {list} --out logits {flags}").trim_end()).succeeded().notes;
         let found: Vec<f32> = bytemuck::pod_collect_to_vec(&fs::read(self.path("logits")).unwrap());
 
         let model = Source::File(&self.path("model.gguf"));
-        let options =
-            kiln_abi::Options { model, context: 4, sequences: 1, threads: 1, gpu: None, share: Default::default() };
+        let options = kiln_abi::Options {
+            model,
+            context: length,
+            sequences: 1,
+            threads: 1,
+            gpu: None,
+            share: Default::default(),
+        };
         let mut reference = Engine::<Reference>::open(&options).unwrap();
-        let spans = [Span { sequence: 0, position: 0, length: 4, outputs: 4 }];
-        let output = reference.forward(&Batch { tokens: &[1, 5, 9, 200], spans: &spans, top: 0 }).unwrap();
+        let spans = [Span { sequence: 0, position: 0, length, outputs: length }];
+        let output = reference.forward(&Batch { tokens, spans: &spans, top: 0 }).unwrap();
         let Output::Logits(expected) = output else { unreachable!() };
 
         assert_eq!(found.len(), expected.len());

@@ -112,6 +112,11 @@ impl Plan {
         Outline { width, vocabulary, steps: self.steps.len() + 1, rewind: self.rewind(), logit_cap }
     }
 
+    /// Enough tokens at once to keep a GPU busy, for which a mixture needs more, since its experts share them out.
+    pub fn gpu_chunk_tokens(&self) -> usize {
+        if self.blocks().any(|block| matches!(block, Block::Experts(_))) { 4096 } else { 2048 }
+    }
+
     pub fn is_tied(&self) -> bool {
         self.embedding.tensor.name == self.output.tensor.name
     }
