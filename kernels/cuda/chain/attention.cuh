@@ -10,6 +10,7 @@ struct StreamedAttention {
     using Arguments = typename Work::Arguments;
     using Job = typename Work::Job;
     using Warps = typename Work::Warps;
+    static_assert(Warps::kWarps == 1, "a page is for one warp");
     static constexpr int kPageBytes = sizeof(Page<Size>), kPerChunk = Ring::chunk_items(kPageBytes);
 
     // The newest page may have changed during this launch, so it is not streamed.
@@ -44,7 +45,7 @@ struct StreamedAttention {
                 UNROLL for (uint32_t i = 0; i < kPageBytes / 16; i += Work::kThreads)
                     home[i + threadIdx.x % Work::kThreads] = staged[i + threadIdx.x % Work::kThreads];
             }
-            Warps::template rejoin<Workers>();
+            Workers::sync();
         }
 
         template <class Use>
@@ -71,8 +72,7 @@ struct StreamedAttention {
         for_each_job(step, a, link, [&](const Job& job, uint3) {
             const CacheRing<Size> pages = job.pages(a.layer);
             if (job.has_newest()) prefetch(pages + job.newest, kPageBytes);
-            link.ring.send(older_pages(job), 1, kPageBytes, Warps::kWarps,
-                           [&](uint32_t page) { return pages + (job.first + page); });
+            link.ring.send(older_pages(job), 1, kPageBytes, [&](uint32_t page) { return pages + (job.first + page); });
         });
     }
 

@@ -25,7 +25,6 @@
     X(times_few, TimesFew)                     \
     X(attend_step_64, StreamedAttention<64>)   \
     X(attend_step_128, StreamedAttention<128>) \
-    X(attend_step_256, StreamedAttention<256>) \
     X(delta_step, Small<DeltaStep>)            \
     X(normalize, Small<Normalize>)             \
     X(settle, Small<Settle>)                   \
@@ -35,7 +34,7 @@
     X(gate_layer_input, Small<GateLayerInput>)
 
 struct Chain : Shape {
-    static constexpr int kThreads = Workers::kThreads + 128, kSharedBytes = SHARED_LIMIT - (17 << 10) - 512;
+    static constexpr int kThreads = Workers::kThreads + 128, kSharedBytes = SHARED_LIMIT - (13 << 10) - 512;
     // Drivers for CUDA 12.0 take 4 KiB of arguments, and later ones nearly 32.
     static constexpr int kWords = (__CUDACC_VER_MAJOR__ > 12 ? 32760 : 4096) / 8 - 4;
 

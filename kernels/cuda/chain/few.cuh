@@ -50,7 +50,7 @@ struct TimesFew {
         NO_UNROLL for (uint32_t index = step.first_job(); index < step.jobs; index += gridDim.x) {
             const Job job(step, a, index);
             job.for_each_round([&](uint32_t first, uint32_t count) {
-                link.ring.send(count, job.row_items, a.item_bytes, 1, [&](uint32_t row) {
+                link.ring.send(count, job.row_items, a.item_bytes, [&](uint32_t row) {
                     const uint64_t tile = (first + row) * a.column_tiles + job.first_column_tile;
                     return a.tiles + tile * (a.tile_items * a.item_bytes);
                 });

@@ -26,7 +26,7 @@ struct TimesOne {
                 link.ring.advance(divide_up(unit.items(), Ring::chunk_items(phase.item_bytes)));
                 continue;
             }
-            link.ring.send(phase.parts, unit.per_part.divisor, phase.item_bytes, 1,
+            link.ring.send(phase.parts, unit.per_part.divisor, phase.item_bytes,
                            [&](uint32_t part) { return unit.locate(part, 0); });
         }
     }

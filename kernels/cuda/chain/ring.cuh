@@ -13,7 +13,7 @@ struct Ring {
 
     // Chunk `n` has the signals `n % kSignals`. A worker's items are at most `kWorkers` chunks apart, so with at most
     // `kMaxSlots` it cannot take an older chunk's signal for its own.
-    static constexpr int kSignals = 32, kMaxSlots = kSignals - kWorkers, kArrivals = kWorkers + 1;
+    static constexpr int kSignals = 32, kMaxSlots = kSignals - kWorkers, kArrivals = 32 * kWorkers + 1;
     struct Signals {
         Signal landed[kSignals], used[kSignals];
         uint32_t progress;  // Twice the chunk that the stream is at, plus one if it found the ring full.
@@ -47,9 +47,9 @@ struct Ring {
     INLINE void advance(uint32_t chunks) { chunk += chunks, slot = slot_count.remainder(slot + chunks); }
 
     // The streaming thread sends `runs` runs of `run_items` items, each of which lies in one piece at `locate(run)`.
-    // An item is for `crew` warps. The scout does the same to look ahead.
+    // The scout does the same to look ahead.
     template <class Locate>
-    INLINE void send(uint32_t runs, uint32_t run_items, uint32_t item_bytes, uint32_t crew, Locate locate) {
+    INLINE void send(uint32_t runs, uint32_t run_items, uint32_t item_bytes, Locate locate) {
         const uint32_t per_chunk = chunk_items(item_bytes);
         const uint8_t* from = nullptr;
         uint32_t run = 0, left_in_run = 0;
@@ -61,7 +61,7 @@ struct Ring {
                 await_lead();
             } else {
                 await_slot();
-                signals.used[chunk % kSignals].arrive(kArrivals - held * crew);
+                signals.used[chunk % kSignals].arrive(kArrivals - 32 * held);
                 landed.announce(held * item_bytes);
                 if (chunk >= kChunksOnTheirWay) await(signals.landed, chunk - kChunksOnTheirWay);
             }
@@ -105,14 +105,14 @@ struct Ring {
                 shared_address(&signals.landed[own % kSignals]) + own / kSignals % 2};
     }
 
-    // A warp calls `use(the item's address)` once it has landed, and then frees it.
+    // A warp calls `use(the item's address)` once it has landed, and then frees it. Every lane arrives, since
+    // compute-sanitizer does not follow one that speaks for the others.
     template <class Use>
     static INLINE void take(Spot spot, Use use) {
         Signal* const landed = at_shared_address<Signal>(spot.signal & ~1);
         landed->wait(spot.signal & 1);
         use(at_shared_address<const uint8_t>(spot.item));
-        __syncwarp();
-        if (lane_index() == 0) landed[kSignals].arrive(1);
+        landed[kSignals].arrive(1);
     }
 
     // The items of one `send`, which the workers take in turn: lane `i` knows its warp's item `i`, of at most 32.
