@@ -1,4 +1,4 @@
-"""Safetensors checkpoints in Kiln against the same models as GGUF in llama.cpp, and the cache against its own client."""
+"""Safetensors checkpoints against the same models as GGUF in llama.cpp, and the cache against its own client."""
 
 import json
 import os
@@ -154,12 +154,13 @@ def hub(h: Harness) -> Iterator[Verdict]:
     h.oracle("bin", "quantize", converted, twin, "F32")
     with mock.patch.dict(os.environ, HF_HUB_CACHE=str(cache)):
         yield logits.joke(h, Path(SMOLLM2), twin, "f16")
-        os.environ["HF_HUB_OFFLINE"] = "1"
+    with mock.patch.dict(os.environ, HF_HUB_CACHE=str(cache), HF_HUB_OFFLINE="1"):
         chats = [h.kiln("tokenize", model, "--chat", stdin=json.dumps(logits.CHAT)) for model in (SMOLLM2, converted)]
         yield Verdict("chat template", chats[0] == chats[1], text.difference(*chats))
         yield text.same_tokens(h, "tokens", Path(SMOLLM2), text.hard_text(), converted)
         yield logits.compare(h, "logits", Path(SMOLLM2), twin, json.loads(chats[0]), "F16")
 
+    with mock.patch.dict(os.environ, HF_HUB_CACHE=str(cache)):
         weights = huggingface_hub.try_to_load_from_cache(SMOLLM2, "model.safetensors", cache)
         is_sound = isinstance(weights, str) and not huggingface_hub.scan_cache_dir(cache).warnings
         yield Verdict("huggingface_hub reads the cache", is_sound, "")

@@ -69,12 +69,12 @@ def random_tokens(count: int, seed: int) -> list[int]:
     return [int(token) for token in np.random.default_rng(seed).integers(0, tiny_models.VOCAB, count)]
 
 
-def pair(h: Harness, family: str, kind: str) -> Verdict:
+def pair(h: Harness, family: str, kind: str, length: int = SHORT) -> Verdict:
     model, twin, seed = h.scratch / "model.gguf", h.scratch / "twin.gguf", TYPES.index(kind) + 1
     tiny_models.write(family, str(model), kind, seed)
     tiny_models.write(family, str(twin), kind, seed, dequantized=True)
     coarsest = "MXFP4" if family == "gpt-oss" else kind
-    return compare(h, f"{family} {kind}", model, twin, random_tokens(SHORT, seed), coarsest)
+    return compare(h, f"{family} {kind}", model, twin, random_tokens(length, seed), coarsest)
 
 
 def families(h: Harness) -> Iterator[Verdict]:
@@ -87,7 +87,7 @@ def families(h: Harness) -> Iterator[Verdict]:
 
 
 def gpus(h: Harness) -> Iterator[Verdict]:
-    """A twin of each family on the GPUs alone, brief enough for simulated ones."""
+    """On the GPUs alone, and brief enough for simulated ones: a twin of each family, then each type."""
     h = copy.copy(h)
     h.variants = [variant for variant in h.variants if not variant.startswith("cpu/")]
     if not h.variants:
@@ -97,6 +97,7 @@ def gpus(h: Harness) -> Iterator[Verdict]:
     for family in FAMILIES:
         tiny_models.write(family, str(twin), "F32", dequantized=True)
         yield compare(h, " ".join([family, *h.variants]), twin, twin, random_tokens(BRIEF, 1), "F32")
+    yield from (pair(h, "llama", kind, BRIEF) for kind in TYPES if kind != "F32")
 
 
 def tiny(h: Harness) -> Iterator[Verdict]:

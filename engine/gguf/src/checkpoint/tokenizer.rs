@@ -170,15 +170,16 @@ impl Tokenizer {
     }
 }
 
-/// SentencePiece's scores, in the order of the merges that were made from them. Runs of spaces all share the lowest.
+/// SentencePiece's scores, from the order of the merges that were made of them. Llama's and Mistral's lists end with
+/// runs of spaces, which all had the lowest score.
 fn scores(tokens: &Strings, merges: &Strings) -> Vec<f32> {
+    let merged = |rank: usize| Vec::from_iter(merges[rank].iter().copied().filter(|&byte| byte != b' '));
+    let is_spaces = |&rank: &usize| merged(rank).chunks(3).all(|character| character == "▁".as_bytes());
     let ids: HashMap<_, _> = tokens.iter().zip(0..).collect();
     let mut scores = vec![f32::MIN; tokens.len()];
-    for (rank, merge) in merges.iter().enumerate() {
-        let merged = Vec::from_iter(merge.iter().copied().filter(|&byte| byte != b' '));
-        let is_spaces = merged.chunks(3).all(|character| character == "▁".as_bytes());
-        if let Some(&id) = ids.get(merged.as_slice()).filter(|_| !is_spaces) {
-            scores[id] = f32::max(scores[id], -(rank as f32));
+    for rank in (0..merges.len()).rev().skip_while(is_spaces) {
+        if let Some(&id) = ids.get(merged(rank).as_slice()) {
+            scores[id] = -(rank as f32);
         }
     }
     scores
