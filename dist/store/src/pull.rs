@@ -81,15 +81,9 @@ impl Pull<'_> {
         let offered =
             checkpoint::SETTINGS.map(|name| self.remote.files.iter().any(|file| file == name).then_some(name));
         for name in offered.into_iter().flatten() {
-            let (file, own) = (self.remote.describe(name)?, self.snapshot.join(name));
+            let file = self.remote.describe(name)?;
             ensure!(file.bytes <= checkpoint::MAX_SETTINGS_BYTES, "{name} has the absurd size of {} bytes", file.bytes);
             self.fetch(&file, Unlike::IsKept)?;
-            if !matches(&own, &file, self.progress)? {
-                self.progress.note(&format!(
-                    "{name} differs from the hub's; to get theirs, delete {}",
-                    own.canonicalize()?.display()
-                ));
-            }
         }
         checkpoint::check(&self.snapshot)?;
         checkpoint::weights(&self.snapshot)
@@ -124,7 +118,13 @@ impl Pull<'_> {
         let waiting = || self.progress.note(&format!("waiting for another program that is downloading {}", file.name));
         let _lock = self.repository.lock(&file.etag, waiting)?;
         if let Some(cached) = [&own, &blob].into_iter().find(|path| path.is_file()) {
-            if unlike == Unlike::IsKept || matches(cached, file, self.progress)? {
+            let is_right = matches(cached, file, self.progress)?;
+            if is_right || unlike == Unlike::IsKept {
+                if !is_right {
+                    let (name, path) = (&file.name, cached.canonicalize()?);
+                    self.progress
+                        .note(&format!("{name} differs from the hub's; to get theirs, delete {}", path.display()));
+                }
                 return if *cached == own { Ok(()) } else { self.expose(&blob, &own, file, false) };
             }
             self.progress.note(&format!("{} is damaged in the cache", file.name));

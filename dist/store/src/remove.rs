@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use kiln_gguf::checkpoint::SETTINGS;
 
 use crate::cache::{Cache, MAX_DEPTH, PARTIAL, Repository};
 use crate::offer::{self, Offer};
@@ -26,7 +27,13 @@ struct Pulled {
 /// `None` if Kiln pulled nothing of the model.
 pub fn remove(cache: &Cache, name: &Name) -> Result<Option<Removal>> {
     let Some(repository) = cache.repository(name) else { return Ok(None) };
-    let pulled = |path: PathBuf| Some(Pulled { offer: Offer::holding(&cache.receipts.subject(&path)?), path });
+    // A checkpoint's settings stay for as long as the cache has weights for it that another program downloaded.
+    let is_anothers = |path: &Path| cache.receipts.subject(path).is_none();
+    let keeps_settings = repository.files().any(|(name, path)| name.ends_with(".safetensors") && is_anothers(&path));
+    let pulled = |path: PathBuf| {
+        let subject = cache.receipts.subject(&path).filter(|name| !(keeps_settings && SETTINGS.contains(&&**name)))?;
+        Some(Pulled { offer: Offer::holding(&subject), path })
+    };
     let mut links = Vec::from_iter(repository.files().filter_map(|(_, path)| pulled(path)));
     let blobs = Vec::from_iter(repository.blobs().filter_map(pulled));
 

@@ -57,6 +57,16 @@ fn rm_leaves_a_blob_that_another_program_links_to_or_fetched_again() {
 }
 
 #[test]
+fn rm_leaves_the_settings_that_another_programs_weights_need() {
+    let user = User::new(&["config.json", "model.safetensors"]);
+    user.fails("pull Owner/Model", "in config.json");
+    download_elsewhere(&user, "1", "model.safetensors");
+    let before = tree(&user.cached(""));
+    user.fails("rm Owner/Model", "cannot remove");
+    assert!(tree(&user.cached("")) == before);
+}
+
+#[test]
 fn rm_takes_old_revisions_and_unfinished_downloads_with_links_or_without() {
     for disables_links in [0, 1] {
         let mut user = User::new(&["m-Q4_0.gguf", "m-Q8_0.gguf"]);
