@@ -28,7 +28,7 @@ pub fn matches(path: &Path, file: &RemoteFile, progress: &mut dyn Progress) -> R
         return Ok(false);
     }
     let own = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(Tally::of(&own, file, progress)?.is_right())
+    Ok(Tally::of(&own, file, progress)?.verify())
 }
 
 /// Makes `partial` the whole file, verified and on the disk. After a failure it holds all that arrived.
@@ -38,7 +38,7 @@ pub fn download(remote: &Remote, file: &RemoteFile, partial: &Path, progress: &m
     let mut tally = Tally::of(&own, file, progress)?;
     let resumes = tally.bytes > 0;
     tally.fetch_rest(remote, &mut own)?;
-    if tally.is_right() {
+    if tally.verify() {
         if hasher(file).is_none() {
             progress.note(&format!("the hub gives no hash for {}, so only its size is verified", file.name));
         }
@@ -111,7 +111,8 @@ impl<'a> Tally<'a> {
         }
     }
 
-    fn is_right(self) -> bool {
+    /// Whether they are the whole file.
+    fn verify(self) -> bool {
         let is_named = |hash: digest::Context| files::hex(hash.finish()).eq_ignore_ascii_case(&self.file.etag);
         self.bytes == self.file.bytes && self.hash.is_none_or(is_named)
     }
