@@ -5,7 +5,7 @@
 mod bandwidth;
 mod needs;
 mod process;
-mod survey;
+mod types;
 
 use std::fs::{self, File};
 use std::num::NonZeroUsize;
@@ -23,11 +23,11 @@ struct Bench {
     kiln: PathBuf,
     /// llama.cpp's llama-bench, built for the CPU only
     peer: PathBuf,
-    #[arg(required_unless_present = "survey")]
+    #[arg(required_unless_present = "types")]
     models: Vec<PathBuf>,
-    /// Also time a small model of each tensor type and of each family
+    /// Also time a small model of each tensor type
     #[arg(long)]
-    survey: bool,
+    types: bool,
     #[arg(long, default_value_t = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN))]
     threads: NonZeroUsize,
     /// Tokens to prefill, from an empty cache
@@ -136,16 +136,19 @@ fn main() -> Result<()> {
          | of bandwidth | start, s | peak memory ÷ need |\n|---|---|---|---|---|---|---|---|"
     );
     if bench.rival {
-        std::thread::spawn(|| (0u64..).for_each(|count| _ = std::hint::black_box(count)));
+        std::thread::spawn(|| {
+            loop {
+                std::hint::black_box(());
+            }
+        });
     }
     for model in &bench.models {
         println!("{}", bench.row(&model.file_stem().unwrap_or_default().to_string_lossy(), model, bandwidth)?);
     }
-    for (name, recipe) in survey::recipes().filter(|_| bench.survey) {
+    for recipe in types::recipes().filter(|_| bench.types) {
         let model = tempfile::NamedTempFile::new()?;
         fs::write(&model, recipe.generate())?;
-        let row = bench.row(&name, model.path(), bandwidth);
-        println!("{}", row.unwrap_or_else(|error| format!("| {name} | {error} |")));
+        println!("{}", bench.row(&recipe.format.to_string(), model.path(), bandwidth)?);
     }
     Ok(())
 }
