@@ -26,7 +26,7 @@ impl Script {
 
 impl Installer for Script {
     /// The shell starts a tool for each change.
-    const STEPS: (&str, &str) = ("vfork,clone,clone3", "(");
+    const STEPS: (&str, &[&str]) = ("vfork,clone,clone3", &["("]);
 
     fn name(&self, machine: &Machine, version: &str) -> String {
         format!("kiln-{version}-{}.tar.gz", machine.target)
@@ -87,7 +87,7 @@ impl Deb {
 }
 
 impl Installer for Deb {
-    const STEPS: (&str, &str) = ("rename,link,symlink,unlink,vfork,clone,clone3", "usr/");
+    const STEPS: (&str, &[&str]) = ("rename,link,symlink,unlink", &["usr/"]);
     const REFUSES_A_SECOND: bool = true;
 
     fn name(&self, _machine: &Machine, version: &str) -> String {

@@ -22,8 +22,8 @@ fn release() -> PathBuf {
 
 /// One way to install Kiln into the home folder of a machine.
 trait Installer: Sync {
-    /// The system calls at which `upgrade` is killed, and what strace must show of a call for that.
-    const STEPS: (&str, &str);
+    /// The system calls at which `upgrade` is killed, where strace's line about the call has one of the texts.
+    const STEPS: (&str, &[&str]);
 
     const REFUSES_A_SECOND: bool = false;
 

@@ -153,24 +153,23 @@ impl<'a, I: Installer> Trial<'a, I> {
 
     /// After each kill one whole version runs, and the same installer then finishes the job.
     pub fn kill_at_every_step(&self) {
-        let (machine, (calls, mark), package) = (self.machine, I::STEPS, &self.packages[OLDER[2]]);
+        let (machine, (calls, marks), package) = (self.machine, I::STEPS, &self.packages[OLDER[2]]);
         self.install(OLDER[1]);
         let (saved, trace) = (machine.scratch.join("saved"), machine.scratch.join("trace"));
         machine.shell(r#"cp -a "$1" "$2""#, &[&machine.home, &saved]);
         let upgrade = || self.installer.upgrade(machine, package);
-        assert!(succeeds(&mut strace(&upgrade(), &trace, &format!("trace={calls}"))));
+        assert!(succeeds(&mut strace(&upgrade(), &trace, calls, None)));
         let files = machine.tree().lines().count();
 
         let (mut counts, mut survivors) = (BTreeMap::new(), Vec::new());
         for step in fs::read_to_string(&trace).unwrap().lines() {
             let call = step.split('(').next().unwrap();
             let count = counts.entry(call).and_modify(|count| *count += 1).or_insert(1);
-            if !step.contains(mark) {
+            if !marks.iter().any(|mark| step.contains(mark)) {
                 continue;
             }
             machine.shell(r#"rm -r "$1"; cp -a "$2" "$1""#, &[&machine.home, &saved]);
-            let kill = format!("inject={call}:signal=KILL:when={count}");
-            assert!(!succeeds(&mut strace(&upgrade(), &trace, &kill)), "no kill at {step}");
+            assert!(!succeeds(&mut strace(&upgrade(), &trace, call, Some(*count))), "no kill at {step}");
             survivors.push(self.version());
             passes(&mut upgrade());
             assert_eq!(machine.tree().lines().count(), files, "after a kill at {step}:\n{}", machine.tree());
@@ -181,9 +180,11 @@ impl<'a, I: Installer> Trial<'a, I> {
     }
 }
 
-fn strace(command: &Command, trace: &Path, expression: &str) -> Command {
+/// Lists the `calls` of a command in `trace`, and kills it as it makes the one numbered `fatal`.
+fn strace(command: &Command, trace: &Path, calls: &str, fatal: Option<u32>) -> Command {
     let mut strace = Command::new("strace");
-    strace.args(["-qq", "-s", "80", "-e", "signal=none", "-e", expression, "-o"]).arg(trace);
+    strace.args(["-qq", "-s", "80", "-e", "signal=none", "-e", &format!("trace={calls}"), "-o"]).arg(trace);
+    strace.args(fatal.map(|number| format!("--inject={calls}:signal=KILL:when={number}")));
     strace.arg(command.get_program()).args(command.get_args()).current_dir(command.get_current_dir().unwrap());
     strace.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
     strace

@@ -25,8 +25,9 @@ fn boot(machine: &mut Machine) {
     ]
     .map(|(name, value)| (name.to_owned(), value.to_owned()));
     machine.environment.extend(settings);
-    // Wine's services hold on to the streams of whatever starts them.
-    let start = "exec >/dev/null 2>&1; mkdir wine; wineserver -p; wine wineboot --init; wine winecfg -v win10";
+    // Wine's services hold on to the streams of whatever starts them. The idle cmd saves starting a desktop each time.
+    let start = "exec >/dev/null 2>&1; mkdir wine; wineserver -p; wine wineboot --init; wine winecfg -v win10
+        sleep infinity | wine cmd &";
     machine.shell(start, &[]);
     // PowerShell needs the mscoree that the builder turns off.
     machine.environment.insert("WINEDLLOVERRIDES".into(), "winemenubuilder.exe=".into());
@@ -91,7 +92,7 @@ impl Script {
 }
 
 impl Installer for Script {
-    const STEPS: (&str, &str) = Setup::STEPS;
+    const STEPS: (&str, &[&str]) = Setup::STEPS;
 
     fn name(&self, machine: &Machine, version: &str) -> String {
         format!("kiln-{version}-{}.zip", machine.target)
@@ -125,7 +126,7 @@ impl Installer for Script {
 struct Setup;
 
 impl Installer for Setup {
-    const STEPS: (&str, &str) = ("write", ":Call ");
+    const STEPS: (&str, &[&str]) = ("write", &[":Call KERNEL32", ":Call ntdll", ":Call advapi32"]);
 
     fn name(&self, machine: &Machine, version: &str) -> String {
         format!("kiln-{version}-{}-setup.exe", machine.target)
