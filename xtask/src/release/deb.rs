@@ -35,7 +35,7 @@ pub fn pack(workshop: &Workshop, architecture: &str, payload: &Archive, program:
     let fields = format!("Version: {version}\nArchitecture: {architecture}\nInstalled-Size: {kibibytes}\n");
     let mut control = Archive::new(cache, String::new());
     control.text("control", (super::source(workshop, "deb/control")? + &fields).into());
-    for name in ["preinst", "postinst", "postrm"] {
+    for name in ["preinst", "postinst", "prerm"] {
         control.program(name, super::source(workshop, "deb/keep-running")?.into());
     }
 
