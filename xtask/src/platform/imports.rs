@@ -15,8 +15,8 @@ const LINUX_LIBRARIES: &str =
     "libc.so.6 libdl.so.2 libm.so.6 libpthread.so.0 librt.so.1 libutil.so.1 ld-linux-aarch64.so.1 ld-linux-x86-64.so.2";
 
 /// Parts of Windows 10. Its msvcrt is no Visual C++ runtime that a user would install.
-const WINDOWS_LIBRARIES: &str = "advapi32 bcrypt bcryptprimitives combase crypt32 kernel32 msvcrt ntdll ole32 oleaut32 \
-                                 shell32 user32 userenv ws2_32";
+const WINDOWS_LIBRARIES: &str = "advapi32 bcrypt bcryptprimitives combase crypt32 gdi32 kernel32 ktmw32 msvcrt ntdll \
+                                 ole32 oleaut32 secur32 shell32 user32 userenv ws2_32";
 
 pub fn audit(target: Target, file: &[u8]) -> Result<()> {
     match target {
