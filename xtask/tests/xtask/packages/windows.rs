@@ -25,9 +25,8 @@ fn boot(machine: &mut Machine) {
     ]
     .map(|(name, value)| (name.to_owned(), value.to_owned()));
     machine.environment.extend(settings);
-    // Wine's services hold on to the streams of whatever starts them. The idle cmd saves starting a desktop each time.
-    let start = "exec >/dev/null 2>&1; mkdir wine; wineserver -p; wine wineboot --init; wine winecfg -v win10
-        sleep infinity | wine cmd &";
+    // Wine's services hold on to the streams of whatever starts them.
+    let start = "exec >/dev/null 2>&1; mkdir wine; wineserver -p; wine wineboot --init; wine winecfg -v win10";
     machine.shell(start, &[]);
     // PowerShell needs the mscoree that the builder turns off.
     machine.environment.insert("WINEDLLOVERRIDES".into(), "winemenubuilder.exe=".into());
