@@ -76,7 +76,12 @@ impl Model {
         let layer_inputs = plan.layer_inputs_for(plan.held(share).map(|(_, step)| step));
         let predicts = share.has(plan.steps.len());
         let embeds = share.has(0) || layer_inputs.is_some() || (predicts && plan.is_tied());
-        let embedding = placer.only_if(embeds, |placer| placer.weights([&plan.embedding]))?;
+        let embedding = |placer: &mut Placer| placer.weights([&plan.embedding]);
+        // A token reads only its row, so slots for experts are a better use of the card.
+        let embedding = match embeds && !plan.is_tied() && share.holds.contains(&Hold::Paged) {
+            true => placer.in_host_memory(embedding)?,
+            false => placer.only_if(embeds, embedding)?,
+        };
         let mut steps = Vec::new();
         for (index, step) in plan.steps.iter().enumerate() {
             let place = |placer: &mut Placer| placer.step(step, share.hold(index), &steps, plan.width);

@@ -25,15 +25,19 @@ pub struct Plane {
 }
 
 impl Placer<'_> {
+    pub(super) fn in_host_memory<T>(&mut self, place: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let mut pinned = self.overflow.pinned;
+        let (placed, jobs) = self.aside(&mut pinned, place)?;
+        self.overflow.pinned = pinned;
+        self.jobs.extend(jobs.into_iter().map(|job| job.bound_for(Destination::Host)));
+        Ok(placed)
+    }
+
     /// The stacks of slots, which the products take for the experts'.
     pub(super) fn paged(&mut self, experts: &plan::Mlp, router: &Router) -> Result<(Mlp, Paging)> {
         let slots = (self.options.share.expert_slots as usize).min(router.experts);
         ensure!(slots >= router.used, "{slots} slots cannot hold the {} experts of a token", router.used);
-        let mut pinned = self.overflow.pinned;
-        let (mut mlp, jobs) = self.aside(&mut pinned, |placer| placer.mlp(experts))?;
-        self.overflow.pinned = pinned;
-        self.jobs.extend(jobs.into_iter().map(|job| job.bound_for(Destination::Host)));
-
+        let mut mlp = self.in_host_memory(|placer| placer.mlp(experts))?;
         let mut planes = Vec::new();
         for segment in mlp.inputs.segments.iter_mut().chain(&mut mlp.down.segments) {
             let bias = (segment.bias != 0).then_some((&mut segment.bias, segment.row_tiles * TILE_ROWS * 4));
