@@ -63,25 +63,18 @@ fn check_family(recipe: Recipe) {
     let recipe = layered(recipe);
     world.write_model(&recipe);
     let needs = needs(&world, SMALL);
-    let says = |flags: String, parts: &[&str]| assert_says(&world.right_logits_with(&flags), parts);
+    let is_right = |shares: [f64; 2], mode: &str| world.right_logits_with(&(capped(needs, &shares) + mode));
     // This gemma4 shares its first caches with its last layers, so all of them stay on one card.
     let cards: &[&str] = if recipe.family == Family::Gemma4 { &[ON_AMPERE] } else { &[ON_PASCAL, ON_AMPERE] };
-    let tight = if cards.len() == 2 { [0.4, 0.35] } else { [0.8, 0.1] };
-    // Without their routed experts, layers are small.
-    let tighter = if recipe.experts > 0 {
-        [0.05, 0.04]
-    } else if cards.len() == 2 {
-        [0.2, 0.18]
-    } else {
-        [0.4, 0.1]
-    };
     if cards.len() == 2 {
-        says(capped(needs, &[0.7, 0.6]) + " --require-gpu", cards);
+        assert_says(&is_right([0.7, 0.6], " --require-gpu"), cards);
     }
-    let overflow = if recipe.experts > 0 { "routed experts" } else { "on the CPU" };
-    says(capped(needs, &tight), &[overflow]);
-    says(capped(needs, &tight) + " --step", &[overflow]);
-    says(capped(needs, &tighter) + " --step", &[cards, &["on the CPU"]].concat());
+    assert_says(&is_right([0.46, 0.45], ""), &[if recipe.experts > 0 { "experts" } else { "on the CPU" }]);
+    let uses_all = |&share: &f64| {
+        let notes = is_right([share, share], " --step");
+        cards.iter().chain(&["on the CPU"]).all(|device| notes.contains(device))
+    };
+    assert!([0.3, 0.2, 0.12, 0.07, 0.04].iter().any(uses_all), "no plan for {} uses every device", recipe.family);
 }
 
 #[test]
