@@ -120,7 +120,8 @@ impl Fleet {
             self.devices[*device].link().receive(wait).map(drop).map_err(|failure| failure.of(*device))
         };
         // Each is waited for, so that none has a reply left over.
-        waits.iter().map(wait_for).fold(Ok(()), Result::and)
+        let outcomes: Vec<_> = waits.iter().map(wait_for).collect();
+        outcomes.into_iter().collect()
     }
 
     /// Takes out the leader's link, with those of its peers inside.

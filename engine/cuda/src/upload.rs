@@ -58,8 +58,10 @@ pub struct Staging {
 pub struct Uploader {
     staging: Staging,
     /// Each thread's own, made when it first runs.
-    tools: Vec<Mutex<Option<(HostMemory<u8>, Stream)>>>,
+    tools: Vec<Mutex<Option<Tools>>>,
 }
+
+type Tools = (HostMemory<u8>, Stream);
 
 #[repr(C)]
 struct PackArguments {
