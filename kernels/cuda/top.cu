@@ -39,7 +39,10 @@ struct Top : Shape {
         if (threadIdx.x == 0) shared.contender_count = 0;
         site.take_turn();
         const uint64_t row = uint64_t{site.block.y} * a.from.stride;
-        const auto place = [&](int own) { return site.block.x * kRows + own * kThreads + threadIdx.x; };
+        // Skewed, or in a later round a thread could hold the same rank of every list, and the floor would be low.
+        const auto place = [&](int own) {
+            return site.block.x * kRows + own * kThreads + (threadIdx.x + 32 * own) % kThreads;
+        };
 
         uint32_t keys[kPerThread], best = 0;
         UNROLL for (int own = 0; own < kPerThread; ++own) {

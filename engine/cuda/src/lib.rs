@@ -100,27 +100,11 @@ impl Executor for Cuda {
 
     fn run(&mut self, chunk: &Chunk, rows: &mut Rows) -> Result<()> {
         self.device.make_current()?;
-        self.exchange.post(chunk);
-        if let Some((lookup, inputs)) = self.lookup.as_mut().zip(self.model.layer_inputs_in(&chunk.steps)) {
-            lookup.bring(&self.gguf, &inputs.table, chunk, &self.kernels, &self.stream)?;
-        }
-        self.chain.iter().for_each(Chain::clear); // A failed pass may have left steps.
-        if chunk.steps.start > 0 {
-            Pass::new(self, chunk)?.take_stream()?;
-        }
-        let streams = self.model.steps_in(&chunk.steps).iter().any(|step| !step.streamed.is_empty());
-        // A decode step's launches depend on nothing but these counts: positions are read on the card.
-        if chunk.spans.len() == chunk.tokens.len() && !streams {
-            let key = ([chunk.tokens.len(), chunk.outputs.len(), rows.top()], chunk.steps.clone());
-            if !self.graphs.contains_key(&key) {
-                if self.graphs.len() == MAX_GRAPHS {
-                    self.graphs.clear();
-                }
-                self.graphs.insert(key.clone(), self.stream.capture(|| Pass::new(self, chunk)?.launch(rows.top()))?);
-            }
-            self.stream.replay(&self.graphs[&key])?;
-        } else {
-            Pass::new(self, chunk)?.launch(rows.top())?;
+        if let Err(error) = self.launch(chunk, rows.top()) {
+            // Nothing of this pass may reach the next, which reuses its buffers.
+            self.chain.iter().for_each(Chain::clear);
+            self.stream.synchronize().ok();
+            return Err(error);
         }
         if chunk.steps.end <= self.model.steps.len() {
             return Pass::new(self, chunk)?.give_stream(rows);
@@ -134,6 +118,31 @@ impl Executor for Cuda {
 }
 
 impl Cuda {
+    fn launch(&mut self, chunk: &Chunk, top: usize) -> Result<()> {
+        self.exchange.post(chunk);
+        if let Some((lookup, inputs)) = self.lookup.as_mut().zip(self.model.layer_inputs_in(&chunk.steps)) {
+            lookup.bring(&self.gguf, &inputs.table, chunk, &self.kernels, &self.stream)?;
+        }
+        if chunk.steps.start > 0 {
+            Pass::new(self, chunk)?.take_stream()?;
+        }
+        let streams = self.model.steps_in(&chunk.steps).iter().any(|step| !step.streamed.is_empty());
+        // A decode step's launches depend on nothing but these counts: positions are read on the card.
+        if chunk.spans.len() == chunk.tokens.len() && !streams {
+            let key = ([chunk.tokens.len(), chunk.outputs.len(), top], chunk.steps.clone());
+            if !self.graphs.contains_key(&key) {
+                if self.graphs.len() == MAX_GRAPHS {
+                    self.graphs.clear();
+                }
+                self.graphs.insert(key.clone(), self.stream.capture(|| Pass::new(self, chunk)?.launch(top))?);
+            }
+            self.stream.replay(&self.graphs[&key])?;
+        } else {
+            Pass::new(self, chunk)?.launch(top)?;
+        }
+        Ok(())
+    }
+
     /// Waits for the pass, and appends its rows.
     fn collect(&mut self, count: usize, rows: &mut Rows) -> Result<()> {
         self.stream.synchronize()?;

@@ -35,6 +35,7 @@
 
 struct Chain : Shape {
     static constexpr int kThreads = Workers::kThreads + 128, kSharedBytes = SHARED_LIMIT - (13 << 10) - 512;
+    static_assert(kSharedBytes / Ring::kSlotBytes <= Ring::kMaxSlots);
     // Drivers for CUDA 12.0 take 4 KiB of arguments, and later ones nearly 32.
     static constexpr int kWords = (__CUDACC_VER_MAJOR__ > 12 ? 32760 : 4096) / 8 - 4;
 

@@ -34,7 +34,7 @@ pub enum Output {
     Store(Address),
     /// To `scratch.sums`, in as many parts as are fastest.
     Parts,
-    /// Likewise, unless one part is fastest. That is added to the residual stream, and no parts are left.
+    /// Likewise, but an unsplit matmul or a matvec adds to the residual stream, and leaves no parts.
     PartsOrStream,
     /// Activations, with this stride.
     Gated(Address, usize, Activation),

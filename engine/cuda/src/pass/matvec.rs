@@ -53,6 +53,7 @@ struct Phase {
     ending: u32,
     waits: u32,
     chooses: u32,
+    padding: u32,
 }
 
 /// How a unit's shared memory may be spent: on the input, then on sums.
@@ -151,6 +152,7 @@ impl Pass<'_> {
                 ending,
                 waits: (!self.beside && index == 0).into(),
                 chooses: router.is_some().into(),
+                padding: 0,
             };
             let work_bytes = budget.bytes(segment.row_tiles.div_ceil(units));
             let jobs = Jobs { grid: [units * matrices, 1, 1], first_block, waits: phase.waits == 1, work_bytes };

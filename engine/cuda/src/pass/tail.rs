@@ -22,7 +22,7 @@ impl Pass<'_> {
         let tail = Pass { chunk: &chunk, scratch: &scratch, lane: self.lane_for(chunk.tokens.len())?, ..*self };
         let mut pending = pending.skip_tokens(first);
         if tail.lane == Lane::Single {
-            tail.normalize(tail.residual(), self.model.output_norm, std::mem::replace(&mut pending, Parts::NONE))?;
+            tail.complete_stream(std::mem::replace(&mut pending, Parts::NONE))?;
         }
         tail.predict(tail.steps(steps, pending)?, top)
     }
