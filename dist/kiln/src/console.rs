@@ -1,7 +1,7 @@
 //! The standard streams. Results go to stdout, and all else to stderr.
 
 use std::fmt::{self, Display};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, IsTerminal, Read, Write};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
@@ -27,6 +27,11 @@ pub fn print(text: &str) -> Result<()> {
 /// Writes to stderr. If that fails, there is nowhere left to say so.
 pub fn aside(text: &str) {
     _ = io::stderr().write_all(text.as_bytes());
+}
+
+/// Whether stderr shows ANSI styles. A Windows console does only once it is asked to.
+pub fn has_styles() -> bool {
+    io::stderr().is_terminal() && anstyle_query::windows::enable_ansi_colors() != Some(false)
 }
 
 /// Tells the user something in a line of its own.

@@ -1,6 +1,5 @@
 //! Generates one reply and shows it as it comes: the answer on stdout, and reasoning on stderr.
 
-use std::io::{self, IsTerminal};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -113,7 +112,7 @@ impl Display {
     fn show(&mut self, delta: Delta) -> Result<()> {
         let reasoning = if self.reasoning { &delta.reasoning } else { delta.reasoning.trim_start() };
         if !reasoning.is_empty() {
-            let (dim, plain) = if io::stderr().is_terminal() { ("\x1b[2m", "\x1b[0m") } else { ("", "") };
+            let (dim, plain) = if console::has_styles() { ("\x1b[2m", "\x1b[0m") } else { ("", "") };
             console::aside(&format!("{dim}{reasoning}{plain}"));
             self.reasoning = true;
         }

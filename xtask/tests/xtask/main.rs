@@ -3,6 +3,7 @@
 mod install;
 mod packages;
 mod plan;
+mod shards;
 mod stages;
 
 use std::fs;

@@ -1,6 +1,6 @@
 //! The choice on each machine, and the deadlines that it is made under.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::{fs, thread};
 
@@ -11,14 +11,18 @@ use kiln_model::seeded::Recipe;
 
 use crate::world::{BLACKWELL, PASCAL, World, assert_says, gpu_variants};
 
-#[test]
-#[ignore = "needs a dist and QEMU"]
-fn every_profile_gets_its_variants_and_right_logits() {
+pub fn profiles() -> Vec<PathBuf> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../ci/machines");
     let mut profiles: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
     profiles.retain(|path| path.extension().is_some_and(|end| end == "toml") && !path.ends_with("Cargo.toml"));
     assert!(profiles.len() > 30);
-    let (queue, failed) = (Mutex::new(profiles), Mutex::new(Vec::new()));
+    profiles
+}
+
+#[test]
+#[ignore = "needs a dist and QEMU"]
+fn every_profile_gets_its_variants_and_right_logits() {
+    let (queue, failed) = (Mutex::new(profiles()), Mutex::new(Vec::new()));
     let next = || queue.lock().unwrap().pop();
     thread::scope(|scope| {
         for _ in 0..3 {

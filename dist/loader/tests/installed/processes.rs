@@ -6,7 +6,7 @@ use std::{fs, thread};
 use crate::world::{BLACKWELL, Outcome, Running, World, assert_says, target_folder};
 
 /// So long that the worker cannot finish it before it is read.
-const LONG_ANSWER: &str = "run model.gguf hi --raw -n 1000 --temp 1 --seed 1 --threads 1";
+pub const LONG_ANSWER: &str = "run model.gguf hi --raw -n 1000 --temp 1 --seed 1 --threads 1";
 
 /// A process's state and its parent, unless it is gone.
 fn status(process: &str) -> Option<(char, u32)> {
@@ -21,7 +21,7 @@ fn worker_of(running: &Running) -> i32 {
     children.next().expect("kiln has a worker").parse().unwrap()
 }
 
-fn signal(process: i32, signal: i32) {
+pub fn signal(process: i32, signal: i32) {
     // SAFETY: the process is one that this test started.
     assert_eq!(unsafe { libc::kill(process, signal) }, 0);
 }

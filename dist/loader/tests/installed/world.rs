@@ -79,22 +79,27 @@ static INSTALLED: LazyLock<PathBuf> = LazyLock::new(|| {
     prefix.join("bin/kiln")
 });
 
-/// Where the builder keeps each cubin's PTX.
-fn ptx_folder() -> PathBuf {
+pub fn build_cache() -> PathBuf {
     let variable = |name| env::var_os(name).map(PathBuf::from);
     let caches = variable("XDG_CACHE_HOME").unwrap_or_else(|| env::home_dir().unwrap().join(".cache"));
-    variable("KILN_BUILD_CACHE").unwrap_or(caches.join("kiln-build")).join("ptx")
+    variable("KILN_BUILD_CACHE").unwrap_or(caches.join("kiln-build"))
 }
 
 impl World {
     pub fn new(profile: &str) -> Self {
+        let mut world = Self { program: INSTALLED.clone(), ..Self::bare() };
+        world.become_machine(profile);
+        world
+    }
+
+    /// With neither a program nor a machine yet.
+    pub fn bare() -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let mut world = Self { folder, program: INSTALLED.clone(), launcher: Vec::new(), variables: Vec::new() };
+        let mut world = Self { folder, program: PathBuf::new(), launcher: Vec::new(), variables: Vec::new() };
         world.write_model(&Recipe::new(Family::Llama, Format::F16));
-        world.set("KILN_HOME", world.path("home")).set("KILN_SIM_PTX", ptx_folder());
+        world.set("KILN_HOME", world.path("home")).set("KILN_SIM_PTX", build_cache().join("ptx"));
         // Simulated cards share a few busy cores. Tests of deadlines set their own.
         world.set("KILN_TIMEOUT", "200").set("KILN_SIM_THREADS", "1");
-        world.become_machine(profile);
         world
     }
 
@@ -137,8 +142,8 @@ impl World {
         let (output, input) = UnixStream::pair().unwrap();
         let input = OwnedFd::from(input);
         let mut command = Command::new(words.next().unwrap());
-        command.args(words).args(arguments.split(' ')).env_clear().envs(self.variables.clone());
-        command.env("PATH", env::var_os("PATH").unwrap()).current_dir(self.folder.path()).process_group(0);
+        command.args(words).args(arguments.split(' ')).env_clear().env("PATH", env::var_os("PATH").unwrap());
+        command.envs(self.variables.clone()).current_dir(self.folder.path()).process_group(0);
         command.stdin(Stdio::null()).stdout(input.try_clone().unwrap()).stderr(input);
         Running { process: command.spawn().unwrap(), output, seen: Vec::new() }
     }
