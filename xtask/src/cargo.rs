@@ -22,7 +22,7 @@ pub struct Artifact {
 
 /// What cargo has built in this run, by its target and arguments.
 #[derive(Default)]
-pub struct Artifacts(Mutex<BTreeMap<(Option<Target>, &'static str), Artifact>>);
+pub struct Artifacts(Mutex<BTreeMap<(Option<Target>, String), Artifact>>);
 
 pub type Part = fn(&Toolchain) -> Result<Artifact>;
 
@@ -47,15 +47,13 @@ pub fn probe(workshop: &Workshop) -> Result<Artifact> {
 }
 
 pub fn cuda_engine(toolchain: &Toolchain) -> Result<Artifact> {
-    let arguments = "rustc --release --package kiln-cuda --lib --crate-type staticlib";
-    once(toolchain.workshop, Some(toolchain), arguments, &["-Dwarnings".into()], "a")
+    once(toolchain.workshop, Some(toolchain), &engine(toolchain, "kiln-cuda"), &["-Dwarnings".into()], "a")
 }
 
 /// Cargo gives every level's archive the same path: use one before building the next.
 pub fn cpu_engine(toolchain: &Toolchain, level: CpuLevel) -> Result<Artifact> {
-    let arguments = "rustc --release --package kiln-cpu --lib --crate-type staticlib";
     let flags = ["-Dwarnings".into(), format!("-Ctarget-cpu={}", level.target_cpu())];
-    build(toolchain.workshop, Some(toolchain), arguments, &flags, "a")
+    build(toolchain.workshop, Some(toolchain), &engine(toolchain, "kiln-cpu"), &flags, "a")
 }
 
 /// The program that downloads conda packages.
@@ -63,7 +61,13 @@ pub fn fetcher(workshop: &Workshop) -> Result<Artifact> {
     once(workshop, None, "build --locked --manifest-path xtask/fetch/Cargo.toml", &[], "")
 }
 
-fn executable_of(toolchain: &Toolchain, arguments: &'static str) -> Result<Artifact> {
+fn engine(toolchain: &Toolchain, package: &str) -> String {
+    // MinGW's linker cannot drop unused functions, which in every variant together would add 9 MB to the archive.
+    let pruning = if toolchain.target.is_windows() { " --config profile.release.lto=true" } else { "" };
+    format!("rustc --release --package {package} --lib --crate-type staticlib{pruning}")
+}
+
+fn executable_of(toolchain: &Toolchain, arguments: &str) -> Result<Artifact> {
     let flags: Vec<_> = toolchain.link_flags().iter().map(|flag| format!("-Clink-arg={flag}")).collect();
     once(toolchain.workshop, Some(toolchain), arguments, &flags, if toolchain.target.is_windows() { "exe" } else { "" })
 }
@@ -71,12 +75,12 @@ fn executable_of(toolchain: &Toolchain, arguments: &'static str) -> Result<Artif
 fn once(
     workshop: &Workshop,
     toolchain: Option<&Toolchain>,
-    arguments: &'static str,
+    arguments: &str,
     flags: &[String],
     extension: &str,
 ) -> Result<Artifact> {
     let artifacts = || workshop.artifacts.0.lock().unwrap();
-    let key = (toolchain.map(|toolchain| toolchain.target), arguments);
+    let key = (toolchain.map(|toolchain| toolchain.target), arguments.to_owned());
     if let Some(artifact) = artifacts().get(&key) {
         return Ok(artifact.clone());
     }

@@ -21,7 +21,7 @@ pub struct Chat<'a> {
 
 impl Chat<'_> {
     pub fn run(mut self) -> Result<()> {
-        signal_hook::flag::register(signal_hook::consts::SIGINT, Arc::clone(&self.rules.interrupted))?;
+        console::catch_ctrl_c(Arc::clone(&self.rules.interrupted))?;
         let config = Config::builder().behavior(Behavior::PreferTerm).auto_add_history(true).build();
         let mut editor = DefaultEditor::with_config(config)?;
         console::note("Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D or /exit leaves");

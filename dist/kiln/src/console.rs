@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display};
 use std::io::{self, ErrorKind, IsTerminal, Read, Write};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
@@ -32,6 +34,15 @@ pub fn aside(text: &str) {
 /// Whether stderr shows ANSI styles. A Windows console does only once it is asked to.
 pub fn has_styles() -> bool {
     io::stderr().is_terminal() && anstyle_query::windows::enable_ansi_colors() != Some(false)
+}
+
+/// From now on Ctrl-C raises `flag`, and does not end the program.
+pub fn catch_ctrl_c(flag: Arc<AtomicBool>) -> Result<()> {
+    #[cfg(unix)]
+    signal_hook::flag::register(signal_hook::consts::SIGINT, flag)?;
+    #[cfg(windows)]
+    ctrlc::set_handler(move || flag.store(true, std::sync::atomic::Ordering::Relaxed))?;
+    Ok(())
 }
 
 /// Tells the user something in a line of its own.
