@@ -32,7 +32,7 @@ const PE: Format = Format {
     exports: ("exports.def", "EXPORTS kiln_variant DATA"),
     flags: "exports.def -Wl,--dynamicbase,--high-entropy-va,--nxcompat -lntdll -luserenv -lws2_32",
     constants: ".rdata",
-    wrap: "-Wl,--wrap=__imp_LoadLibraryExW",
+    wrap: "-Wl,--wrap=LoadLibraryExW",
 };
 
 fn format(toolchain: &Toolchain) -> &'static Format {

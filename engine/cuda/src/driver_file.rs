@@ -28,22 +28,17 @@ mod linux {
     }
 }
 
-/// Here a call goes through a pointer in the table of imports, so that is what is wrapped.
 #[cfg(all(windows, not(test)))]
 mod windows {
     use std::os::windows::ffi::OsStrExt;
 
-    type LoadLibrary = unsafe extern "system" fn(name: *const u16, file: usize, flags: u32) -> usize;
-
     unsafe extern "system" {
-        static __real___imp_LoadLibraryExW: LoadLibrary;
+        fn __real_LoadLibraryExW(name: *const u16, file: usize, flags: u32) -> usize;
     }
 
-    #[unsafe(export_name = "__wrap___imp_LoadLibraryExW")]
-    static WRAPPED: LoadLibrary = load;
-
-    unsafe extern "system" fn load(name: *const u16, file: usize, flags: u32) -> usize {
+    #[unsafe(no_mangle)]
+    unsafe extern "system" fn __wrap_LoadLibraryExW(name: *const u16, file: usize, flags: u32) -> usize {
         let chosen = super::CHOSEN.get().map(|file| Vec::from_iter(file.as_os_str().encode_wide().chain([0])));
-        unsafe { __real___imp_LoadLibraryExW(chosen.as_ref().map_or(name, |file| file.as_ptr()), file, flags) }
+        unsafe { __real_LoadLibraryExW(chosen.as_ref().map_or(name, |file| file.as_ptr()), file, flags) }
     }
 }
