@@ -114,8 +114,11 @@ fn block_cases() -> Vec<(&'static str, Case)> {
     let wide = Recipe { layers: 1, width: 6200, inner: 8, heads: 1, experts: 2, ..gemma.clone() };
     let unlike_gates = Recipe { width: 64, up_format: Format::Q8_0, head_size: 32, ..slim(Family::Qwen35Moe) };
     let spans = |recipe| Case { batches: vec![vec![2, 1, 35], vec![1, 3, 2], vec![1; 3]], ..Case::new(recipe) };
+    let forked = |recipe| Case { batches: vec![vec![18, 1], vec![1]], outputs: 1, ..Case::new(recipe) };
     vec![
         ("window-ring", Case::feeding(ring, &[2048, 140, 1, 1])),
+        ("fork-states", forked(Recipe { kv_heads: 2, head_size: 32, ..slim(Family::Qwen35) })),
+        ("fork-latents", forked(latent(1))),
         ("window-splits", Case::feeding(sinks, &[330, 1, 1])),
         ("wide-sequences", with_prompts(Recipe { layers: 2, ..slim(Family::Qwen35) }, &[3, 1, 18])),
         ("latent-groups", with_prompts(latent(9), &[9, 1])),

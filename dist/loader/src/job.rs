@@ -43,6 +43,8 @@ pub struct Job {
     pub grammar: Option<Grammar>,
     /// Asks for each token's [`Odds`], with this many of the best tokens.
     pub odds: Option<usize>,
+    /// Whether the prompt is a chat's, whose next turn is to be made cheap.
+    pub may_go_on: bool,
     /// The most tokens of the prompt that may come from a cache, if there is a limit.
     pub reusable: Option<usize>,
 }

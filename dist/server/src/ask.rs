@@ -90,6 +90,7 @@ impl Ask {
                 },
                 grammar: lark.map(|lark| Grammar { lark, spellings: model.spellings() }),
                 prompt,
+                may_go_on: !is_raw,
                 ..self.job.clone()
             };
             for choice in 0..=self.more as u64 {

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::raw::{self, Sink};
-use crate::{ABI_VERSION, Batch, Error, ErrorKind, Footprint, Gpu, Options, Output, Result, Share, Source, Stage};
+use crate::{ABI_VERSION, Batch, Error, ErrorKind, Footprint, Fork, Gpu, Options, Output, Result, Share, Source, Stage};
 
 pub use crate::raw::Table;
 
@@ -31,6 +31,7 @@ pub const fn table<B: Open>() -> Table {
         footprint: footprint::<B>,
         open: open::<B>,
         forward: forward::<B>,
+        fork: fork::<B>,
         kernels: kernels::<B>,
         close: close::<B>,
     }
@@ -87,6 +88,10 @@ unsafe extern "C" fn forward<B: Open>(
         }
         Ok(())
     })
+}
+
+unsafe extern "C" fn fork<B: Open>(session: *mut c_void, fork: Fork, error: Sink) -> u32 {
+    guarded(error, || unsafe { &mut *session.cast::<B>() }.fork(fork))
 }
 
 unsafe extern "C" fn kernels<B: Open>(session: *mut c_void, lines: Sink) {

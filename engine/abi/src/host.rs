@@ -6,7 +6,7 @@ use std::path::Path;
 
 use crate::raw::{self, Sink, Table};
 use crate::{
-    ABI_VERSION, Backend, Batch, Error, ErrorKind, Footprint, KernelUse, Options, Output, Result, Source, Stage,
+    ABI_VERSION, Backend, Batch, Error, ErrorKind, Footprint, Fork, KernelUse, Options, Output, Result, Source, Stage,
 };
 
 /// A loaded library. It stays loaded, since its threads and the driver's may outlive any session.
@@ -98,6 +98,10 @@ impl Stage for Session {
 impl Backend for Session {
     fn forward(&mut self, batch: &Batch) -> Result<Output<'_>> {
         self.feed(batch, None)
+    }
+
+    fn fork(&mut self, fork: Fork) -> Result<()> {
+        checked(|error| unsafe { (self.table.fork)(self.handle, fork, error) })
     }
 
     fn kernels(&self) -> Vec<KernelUse> {

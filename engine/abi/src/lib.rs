@@ -26,6 +26,9 @@ pub trait Backend {
     /// Feeds a batch of any size, and returns one row for each token that asked for one, in order.
     fn forward(&mut self, batch: &Batch) -> Result<Output<'_>>;
 
+    /// Gives one sequence the past of another.
+    fn fork(&mut self, fork: Fork) -> Result<()>;
+
     /// Every kernel of the variant, and how often this session has launched it.
     fn kernels(&self) -> Vec<KernelUse>;
 }
@@ -33,6 +36,10 @@ pub trait Backend {
 impl<B: Backend + ?Sized> Backend for Box<B> {
     fn forward(&mut self, batch: &Batch) -> Result<Output<'_>> {
         (**self).forward(batch)
+    }
+
+    fn fork(&mut self, fork: Fork) -> Result<()> {
+        (**self).fork(fork)
     }
 
     fn kernels(&self) -> Vec<KernelUse> {
@@ -90,6 +97,15 @@ pub struct Span {
     pub length: u32,
     /// How many tokens, counted from the span's end, want a row of output.
     pub outputs: u32,
+}
+
+/// Sequence `to` forgets what it holds, and can then go on from wherever `from` could, up to position `length`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fork {
+    pub from: u32,
+    pub to: u32,
+    pub length: u32,
 }
 
 /// The rows that a batch asked for, end to end.

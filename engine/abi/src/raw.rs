@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, c_void};
 use std::path::Path;
 
-use crate::{Candidate, Footprint, Hold, Span};
+use crate::{Candidate, Footprint, Fork, Hold, Span};
 
 /// What the library's one symbol, `kiln_variant`, holds. The version comes first in every release.
 ///
@@ -15,6 +15,7 @@ pub struct Table {
     pub open: unsafe extern "C" fn(&Options, session: &mut *mut c_void, error: Sink) -> u32,
     /// Without a leg, through the whole model.
     pub forward: unsafe extern "C" fn(session: *mut c_void, &Batch, Option<&Leg>, &mut Output, error: Sink) -> u32,
+    pub fork: unsafe extern "C" fn(session: *mut c_void, Fork, error: Sink) -> u32,
     /// Passes the sink a line for each kernel: its module, name and launches, with spaces between.
     pub kernels: unsafe extern "C" fn(session: *mut c_void, lines: Sink),
     pub close: unsafe extern "C" fn(session: *mut c_void),

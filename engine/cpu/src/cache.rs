@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use kiln_abi::Options;
+use kiln_abi::{Fork, Options};
 use kiln_model::Chunk;
 use kiln_model::plan::{Attention, Block, Keys, WINDOW_REWIND};
 
@@ -94,6 +94,13 @@ impl Cache {
 
     pub fn bytes(shape: Shape, chunk_tokens: usize, options: &Options) -> usize {
         shape.size(chunk_tokens, options).1 * size_of::<Column>()
+    }
+
+    pub fn fork(&mut self, Fork { from, to, length }: Fork) {
+        let size = page_columns(self.shape.key_size, self.shape.value_size);
+        let [from, to] = [from, to].map(|sequence| self.index(sequence, 0, 0) * size);
+        let count = (length as usize).div_ceil(PAGE).min(self.pages) * self.shape.heads * size;
+        self.columns.copy_within(from..from + count, to);
     }
 
     /// `entry` writes the key and the value of a token's head.

@@ -21,7 +21,7 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use bytemuck::{Zeroable, cast_slice};
-use kiln_abi::{Footprint, KernelUse, Options, Span};
+use kiln_abi::{Footprint, Fork, KernelUse, Options, Span};
 use kiln_gguf::Gguf;
 use kiln_model::plan::Block;
 use kiln_model::{Capacity, Chunk, Engine, Executor, Load, Plan, Rows};
@@ -101,6 +101,15 @@ impl Executor for Cpu {
             self.run_steps(next..steps, &only_outputs(chunk));
             self.predict(rows);
         }
+        Ok(())
+    }
+
+    fn fork(&mut self, fork: Fork) -> Result<()> {
+        self.workspace.multiplier.threads.for_each(self.memories.iter_mut(), |memory, _| match memory {
+            Memory::None => {}
+            Memory::Cache(cache) => cache.fork(fork),
+            Memory::States(states) => states.fork(fork),
+        });
         Ok(())
     }
 

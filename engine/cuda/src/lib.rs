@@ -6,6 +6,7 @@ mod arena;
 mod driver;
 mod driver_file;
 mod exchange;
+mod fork;
 mod kernels;
 mod layout;
 mod lookup;
@@ -18,7 +19,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::{Context, Result};
-use kiln_abi::{Footprint, KernelUse, Options};
+use kiln_abi::{Footprint, Fork, KernelUse, Options};
 use kiln_gguf::Gguf;
 use kiln_model::{Capacity, Chunk, Engine, Executor, Load, Plan, Rows};
 
@@ -110,6 +111,11 @@ impl Executor for Cuda {
             return Pass::new(self, chunk)?.give_stream(rows);
         }
         self.collect(chunk.outputs.len(), rows)
+    }
+
+    fn fork(&mut self, fork: Fork) -> Result<()> {
+        self.device.make_current()?;
+        fork::copy(&self.model, fork, &self.stream)
     }
 
     fn kernels(&self) -> Vec<KernelUse> {

@@ -1,7 +1,7 @@
 //! Holds a back end against the reference on a seeded model. The smoke suite and the self-test are lists of these.
 
 use fastrand::Rng;
-use kiln_abi::{Backend, Batch, Candidate, Gpu, Hold, Options, Output, Result, Share, Source, Span};
+use kiln_abi::{Backend, Batch, Candidate, Fork, Gpu, Hold, Options, Output, Result, Share, Source, Span};
 use kiln_gguf::Format;
 
 use crate::chunk::capped;
@@ -106,6 +106,13 @@ impl Case {
         if last.spans.iter().any(|span| span.length > rewind) {
             batches.try_for_each(|batch| backend.forward(&batch).map(drop))?;
         }
+        // If that leaves a sequence idle, the first one's part is played by a fork of it.
+        let mut spans = last.spans.to_vec();
+        if spans.len() < options.sequences as usize {
+            spans[0].sequence = options.sequences - 1;
+            backend.fork(Fork { from: 0, to: spans[0].sequence, length: spans[0].position })?;
+        }
+        let last = Batch { spans: &spans, ..last };
         Ok(Verdict { error: if self.top_agrees(backend, &last, &found)? { worst } else { f64::INFINITY }, tolerance })
     }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use kiln_abi::guest::Open;
-use kiln_abi::{Backend, Batch, Footprint, KernelUse, MAX_TOP, Options, Output, Source, Span, Stage};
+use kiln_abi::{Backend, Batch, Footprint, Fork, KernelUse, MAX_TOP, Options, Output, Source, Span, Stage};
 use kiln_gguf::Gguf;
 
 use crate::{Capacity, Chunk, Plan, Progress, Rows};
@@ -18,6 +18,9 @@ pub trait Executor {
 
     /// Runs a chunk, and appends its rows, or its residual stream if its steps do not end the model.
     fn run(&mut self, chunk: &Chunk, rows: &mut Rows) -> Result<()>;
+
+    /// Copies what the steps that it holds keep of a sequence, to another that exists.
+    fn fork(&mut self, fork: Fork) -> Result<()>;
 
     fn kernels(&self) -> Vec<KernelUse>;
 }
@@ -92,6 +95,15 @@ impl<E: Executor> Backend for Engine<E> {
         self.feed(batch, steps, &[])?;
         batch.spans.iter().for_each(|span| self.progress[span.sequence as usize].advance(span));
         Ok(self.rows.finish())
+    }
+
+    fn fork(&mut self, fork: Fork) -> kiln_abi::Result<()> {
+        let ([from, to], count) = ([fork.from, fork.to].map(|sequence| sequence as usize), self.progress.len());
+        if from == to || from.max(to) >= count {
+            return Err(anyhow::anyhow!("sequence {from} cannot be forked to {to}, of {count}").into());
+        }
+        self.progress[to] = self.progress[from].up_to(fork.length);
+        Ok(self.executor.fork(fork)?)
     }
 
     fn kernels(&self) -> Vec<KernelUse> {

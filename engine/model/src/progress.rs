@@ -26,6 +26,11 @@ impl Progress {
         if wanted <= self.length && self.furthest - wanted <= self.rewind { wanted } else { 0 }
     }
 
+    /// That of a [fork](kiln_abi::Fork) of this length.
+    pub fn up_to(self, length: u32) -> Self {
+        Self { length: self.length.min(length), ..self }
+    }
+
     pub fn advance(&mut self, span: &Span) {
         self.length = span.position + span.length;
         self.furthest = if span.position == 0 { self.length } else { self.furthest.max(self.length) };

@@ -52,6 +52,11 @@ impl Answer {
         Ok(self.compiling.is_none())
     }
 
+    /// What may come from a cache. The last token has to be fed, since it gives the first logits.
+    pub fn reusable(&self) -> &[u32] {
+        &self.text[..self.job.reusable.unwrap_or(usize::MAX).min(self.text.len() - 1)]
+    }
+
     /// How many of the best candidates the next choice needs, if a back end can select them.
     pub fn candidates(&self) -> Option<u32> {
         let needs_all = self.parser.is_some() || self.job.odds.is_some() || !self.job.bias.is_empty();

@@ -1,6 +1,6 @@
 //! A back end's sequences, and the text that the cache of each one holds.
 
-use kiln_abi::{Backend, Batch, Output, Span};
+use kiln_abi::{Backend, Batch, Fork, Output, Span};
 use kiln_model::Progress;
 
 use crate::failure::Failure;
@@ -39,15 +39,53 @@ impl<B: Backend> Slots<B> {
         self.slots[slot].held.len()
     }
 
-    /// Takes a free slot, if there is one, with as much of `text` in it as can be had.
-    pub fn claim(&mut self, text: &[u32]) -> Result<Option<usize>, Failure> {
-        let free = self.slots.iter().enumerate().filter(|(_, slot)| slot.free_since.is_some());
-        let best = free.max_by_key(|(_, slot)| (slot.reusable(text), std::cmp::Reverse(slot.free_since)));
-        let Some((index, slot)) = best else { return Ok(None) };
-        let kept = slot.reusable(text);
-        self.slots[index].held.truncate(kept);
-        self.slots[index].free_since = None;
-        Ok(Some(index))
+    /// The most of `text` that can be had from any slot.
+    pub fn reusable(&self, text: &[u32]) -> usize {
+        self.slots.iter().map(|slot| slot.reusable(text)).max().unwrap_or(0)
+    }
+
+    pub fn has_free(&self) -> bool {
+        self.stalest().is_some()
+    }
+
+    /// Takes a free slot, with as much of `text` in it as can be had.
+    ///
+    /// A slot is gone on with if that loses nothing. Otherwise its own text may yet go on, so it is copied.
+    pub fn claim(&mut self, text: &[u32]) -> Result<usize, Failure> {
+        let stalest = self.stalest().expect("there is a free slot");
+        let merit = |(index, slot): (usize, &Slot)| {
+            let kept = slot.reusable(text);
+            // The last token of a prompt is fed again in any case.
+            let is_whole = slot.free_since.is_some() && kept > 0 && kept + 1 >= slot.held.len();
+            (kept, is_whole, index == stalest, index)
+        };
+        let (kept, is_whole, _, source) = self.slots.iter().enumerate().map(merit).max().expect("there are slots");
+        let slot = if is_whole { source } else { stalest };
+        if slot != source {
+            self.fork(source, slot, kept)?;
+        }
+        self.slots[slot].held.truncate(kept);
+        self.slots[slot].free_since = None;
+        Ok(slot)
+    }
+
+    /// Keeps what a slot holds now in a free one, if there is one.
+    pub fn bookmark(&mut self, slot: usize) -> Result<(), Failure> {
+        let Some(spare) = self.stalest() else { return Ok(()) };
+        self.release(spare);
+        self.fork(slot, spare, self.held(slot))
+    }
+
+    /// The slot that has been free for longest.
+    fn stalest(&self) -> Option<usize> {
+        let free = self.slots.iter().enumerate().filter_map(|(index, slot)| Some((slot.free_since?, index)));
+        free.min().map(|(_, index)| index)
+    }
+
+    fn fork(&mut self, from: usize, to: usize, length: usize) -> Result<(), Failure> {
+        let (held, progress) = (self.slots[from].held[..length].into(), self.slots[from].progress.up_to(length as u32));
+        self.slots[to] = Slot { held, progress, ..self.slots[to] };
+        Ok(self.backend.fork(Fork { from: from as u32, to: to as u32, length: length as u32 })?)
     }
 
     /// Frees a slot. Its text stays until the slot is needed.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut, must_cast};
-use kiln_abi::Options;
+use kiln_abi::{Fork, Options};
 use kiln_model::plan::{Activation, DeltaNet, sigmoid};
 
 use super::{Pass, Workspace};
@@ -20,6 +20,7 @@ const SIZE: usize = DeltaNet::HEAD_SIZE;
 pub struct States {
     /// By sequence, then by value head.
     heads: Pages<HeadMemory>,
+    value_heads: usize,
     /// The convolution, for each vector of channels.
     taps: Vec<Taps>,
 }
@@ -50,8 +51,14 @@ impl States {
         };
         Ok(Self {
             heads: Pages::new(options.sequences as usize * block.value_heads, "one layer's state")?,
+            value_heads: block.value_heads,
             taps: block.convolution.as_chunks().0.iter().map(transposed).collect(),
         })
+    }
+
+    pub fn fork(&mut self, Fork { from, to, .. }: Fork) {
+        let [from, to] = [from, to].map(|sequence| sequence as usize * self.value_heads);
+        self.heads.copy_within(from..from + self.value_heads, to);
     }
 }
 

@@ -75,6 +75,14 @@ pub struct Rope {
     pub magnitude: f32,
 }
 
+impl Cache {
+    /// Of the pages of one head that its first `positions` take.
+    pub fn head_bytes(&self, positions: usize) -> usize {
+        let halves = if self.padded_size == LATENT_SIZE { LATENT_SIZE } else { 2 * self.padded_size };
+        positions.div_ceil(PAGE_POSITIONS).min(self.pages) * PAGE_POSITIONS * halves * size_of::<u16>()
+    }
+}
+
 impl LatentAttention {
     pub fn heads(&self) -> usize {
         self.key_up.heads
@@ -157,9 +165,9 @@ impl Placer<'_> {
         // A chunk is cached whole before any of it attends, and its first stage may start before the window.
         let ring = window + self.chunk_tokens.max(WINDOW_REWIND as usize) + STAGE_POSITIONS;
         let pages = ring.min(self.options.context as usize).next_multiple_of(STAGE_POSITIONS) / PAGE_POSITIONS;
-        let halves = if padded_size == LATENT_SIZE { padded_size } else { 2 * padded_size };
-        let bytes = self.options.sequences as usize * kv_heads * pages * PAGE_POSITIONS * halves * size_of::<u16>();
-        Cache { start: self.arena.reserve_cache("cache", bytes), kv_heads, pages, padded_size, window }
+        let cache = Cache { start: 0, kv_heads, pages, padded_size, window };
+        let bytes = self.options.sequences as usize * kv_heads * cache.head_bytes(usize::MAX);
+        Cache { start: self.arena.reserve_cache("cache", bytes), ..cache }
     }
 
     fn rope(&mut self, rope: &plan::Rope) -> Rope {

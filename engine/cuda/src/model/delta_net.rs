@@ -14,6 +14,8 @@ pub struct DeltaNet {
     pub output: Weights,
     pub states: Address,
     pub history: Address,
+    /// Of each of those two, for one sequence.
+    pub sequence_bytes: [usize; 2],
     pub taps: Address,
     pub decay_rates: Address,
     pub head_norm: Norm,
@@ -36,6 +38,7 @@ impl Placer<'_> {
         let plan::DeltaNet { key_heads, value_heads, neighbours, .. } = *block;
         let sequences = self.options.sequences as usize;
         let state_bytes = value_heads * DeltaNet::HEAD_SIZE.pow(2) * size_of::<f32>();
+        let history_bytes = size_of_val(block.convolution.as_slice());
         Ok(DeltaNet {
             norm: self.norm(&block.norm),
             inputs: self.weights([
@@ -48,7 +51,8 @@ impl Placer<'_> {
             ])?,
             output: self.weights([&block.output])?,
             states: self.arena.reserve_cache("states", sequences * state_bytes),
-            history: self.arena.reserve_cache("history", sequences * size_of_val(block.convolution.as_slice())),
+            history: self.arena.reserve_cache("history", sequences * history_bytes),
+            sequence_bytes: [state_bytes, history_bytes],
             taps: self.vector("taps", block.convolution.concat()),
             decay_rates: self.vector("decay_rates", padded(block.decay_rates.clone(), 4)),
             head_norm: self.norm(&block.head_norm),

@@ -8,7 +8,7 @@ mod network;
 use std::collections::HashMap;
 
 use anyhow::{Result, ensure};
-use kiln_abi::{Footprint, KernelUse, Options};
+use kiln_abi::{Footprint, Fork, KernelUse, Options};
 use kiln_gguf::Gguf;
 
 use crate::plan::{Block, Matrix, Post};
@@ -61,6 +61,11 @@ impl Executor for Reference {
         if span.outputs > 0 {
             rows.push_logits(&self.logits(&stream));
         }
+        Ok(())
+    }
+
+    fn fork(&mut self, Fork { from, to, .. }: Fork) -> Result<()> {
+        self.memories[to as usize] = self.memories[from as usize].clone();
         Ok(())
     }
 

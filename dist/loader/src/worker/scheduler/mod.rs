@@ -9,7 +9,7 @@ use std::time::Duration;
 use kiln_abi::{Backend, MAX_TOP, Output};
 
 use super::answer::{self, Answer, Compiler};
-use super::slots::{Part, Slots};
+use super::slots::{self, Part, Slots};
 use crate::failure::Failure;
 use crate::job::{Event, JobId, Order};
 
@@ -17,6 +17,10 @@ use crate::job::{Event, JobId, Order};
 const FIRST_PART: usize = 512;
 /// A GPU records a graph for each count of candidates, so these are all that it is asked for.
 const TOPS: [u32; 4] = [1, 40, 104, MAX_TOP];
+/// A job waits for a prompt that is being read, if they begin with this many of the same tokens.
+const WORTH_WAITING: usize = 64;
+/// A chat's next turn has the whole prompt of this one, but for the opening of the reply, which is shorter than this.
+const OPENING: usize = 12;
 /// The most rows of logits that are held at once.
 const LOGITS_PART: usize = 512;
 
@@ -28,6 +32,8 @@ pub struct Scheduler<B> {
     /// The most tokens in a step, which is also how long a new job or a cancellation waits.
     part: usize,
     largest_step: usize,
+    /// Whether the model cannot always go back, so that a prompt is worth a slot of its own.
+    needs_bookmarks: bool,
 }
 
 type Events = Vec<(JobId, Event)>;
@@ -40,7 +46,8 @@ impl<B: Backend> Scheduler<B> {
             (false, _) => 512,
         };
         let slots = Slots::new(backend, sequences, rewind);
-        Self { slots, waiting: VecDeque::new(), running: Vec::new(), part, largest_step: 0 }
+        let needs_bookmarks = rewind != u32::MAX && sequences > 1;
+        Self { slots, waiting: VecDeque::new(), running: Vec::new(), part, largest_step: 0, needs_bookmarks }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -76,7 +83,7 @@ impl<B: Backend> Scheduler<B> {
         step: bool,
         mut rows: impl FnMut(&[f32]) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let slot = self.slots.claim(&[])?.expect("no job holds a slot");
+        let slot = self.slots.claim(&[])?;
         self.slots.release(slot);
         for tokens in tokens.chunks(if step { 1 } else { LOGITS_PART }) {
             let outputs = (self.slots.held(slot) + tokens.len()).saturating_sub(from).min(tokens.len());
@@ -94,23 +101,37 @@ impl<B: Backend> Scheduler<B> {
     /// Gives the free slots to the oldest jobs that are ready.
     fn admit(&mut self, events: &mut Events) -> Result<(), Failure> {
         let mut next = 0;
-        while let Some(answer) = self.waiting.get_mut(next) {
-            match answer.is_ready() {
-                Err(error) => {
-                    events.push((answer.id, answer::refusal(error)));
-                    self.waiting.remove(next);
-                }
-                Ok(false) => next += 1,
-                Ok(true) => {
-                    // The last token has to be fed, since it gives the first logits.
-                    let reusable = answer.job.reusable.unwrap_or(usize::MAX).min(answer.text.len() - 1);
-                    let Some(slot) = self.slots.claim(&answer.text[..reusable])? else { break };
+        while next < self.waiting.len() && self.slots.has_free() {
+            match self.waiting[next].is_ready() {
+                Ok(true) if !self.should_wait(&self.waiting[next]) => {
+                    let answer = self.waiting.remove(next).expect("it is there");
+                    let slot = self.slots.claim(answer.reusable())?;
                     events.push((answer.id, Event::Started { reused: self.slots.held(slot) }));
-                    self.running.extend(self.waiting.remove(next).map(|answer| (slot, answer)));
+                    if self.bookmark(&answer) == Some(self.slots.held(slot)) {
+                        self.slots.bookmark(slot)?;
+                    }
+                    self.running.push((slot, answer));
                 }
+                Ok(_) => next += 1,
+                Err(error) => events.extend(self.waiting.remove(next).map(|job| (job.id, answer::refusal(error)))),
             }
         }
         Ok(())
+    }
+
+    /// Whether another job is about to read much of this one's prompt, in a way that leaves it reusable.
+    fn should_wait(&self, answer: &Answer) -> bool {
+        let (text, cached) = (answer.reusable(), self.slots.reusable(answer.reusable()));
+        self.running.iter().any(|(slot, other)| {
+            let shared = slots::shared(text, &other.text);
+            let ready_at = if self.needs_bookmarks { self.bookmark(other).filter(|&at| at <= shared) } else { Some(shared) };
+            ready_at.is_some_and(|at| at >= WORTH_WAITING && at > cached.max(self.slots.held(*slot)))
+        })
+    }
+
+    /// Where a copy of a job's slot is kept. Templates drop old reasoning, so the next turn branches off after there.
+    fn bookmark(&self, answer: &Answer) -> Option<usize> {
+        answer.job.prompt.len().checked_sub(OPENING).filter(|&at| at > 0 && self.needs_bookmarks && answer.job.may_go_on)
     }
 
     fn pass(&mut self, events: &mut Events) -> Result<(), Failure> {
@@ -120,7 +141,16 @@ impl<B: Backend> Scheduler<B> {
             return Ok(());
         }
         let unread: Vec<_> = self.running.iter().map(|(slot, job)| job.text.len() - self.slots.held(*slot)).collect();
-        let shares = share(&unread, self.part.min(FIRST_PART.max(8 * self.largest_step)));
+        let mut shares = share(&unread, self.part.min(FIRST_PART.max(8 * self.largest_step)));
+        let mut bookmarks = Vec::new();
+        for (index, count) in &mut shares {
+            let (slot, answer) = &self.running[*index];
+            let ahead = self.bookmark(answer).and_then(|bookmark| bookmark.checked_sub(self.slots.held(*slot)));
+            if let Some(ahead) = ahead.filter(|ahead| (1..=*count).contains(ahead)) {
+                *count = ahead;
+                bookmarks.push(*slot);
+            }
+        }
         self.largest_step = self.largest_step.max(shares.iter().map(|&(_, count)| count).sum());
 
         let part = |&(index, count): &(usize, usize)| {
@@ -147,7 +177,7 @@ impl<B: Backend> Scheduler<B> {
             }
         }
         ended.into_iter().for_each(|id| self.retire(id));
-        Ok(())
+        bookmarks.into_iter().try_for_each(|slot| self.slots.bookmark(slot))
     }
 
     fn retire(&mut self, id: JobId) {

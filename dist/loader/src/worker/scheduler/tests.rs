@@ -1,7 +1,7 @@
 //! The scheduler on the reference back end, whose results do not depend on how tokens are batched.
 
 use kiln_abi::guest::Open;
-use kiln_abi::{Batch, KernelUse};
+use kiln_abi::{Batch, Fork, KernelUse};
 use kiln_gguf::Format;
 use kiln_model::reference::Reference;
 use kiln_model::seeded::Recipe;
@@ -18,6 +18,10 @@ impl Backend for Counted {
     fn forward(&mut self, batch: &Batch) -> kiln_abi::Result<Output<'_>> {
         self.1 += batch.tokens.len();
         self.0.forward(batch)
+    }
+
+    fn fork(&mut self, fork: Fork) -> kiln_abi::Result<()> {
+        self.0.fork(fork)
     }
 
     fn kernels(&self) -> Vec<KernelUse> {
@@ -84,6 +88,31 @@ fn a_recurrent_model_goes_on_from_its_end_or_starts_again() {
     assert_eq!(answer(&mut chat, &second, 1), answer(&mut qwen(), &second, 1));
     assert_eq!(chat.slots.backend.1, second.len(), "no token was fed twice");
     assert_eq!(answer(&mut chat, &[1, 5, 6], 3), answer(&mut qwen(), &[1, 5, 6], 3));
+}
+
+#[test]
+fn a_model_that_cannot_go_back_goes_on_from_near_the_end_of_its_last_prompt() {
+    let qwen = || scheduler(Family::Qwen35, 0);
+    let (mut chat, first) = (qwen(), Vec::from_iter(10..50));
+    let events = run(&mut chat, &[Job { may_go_on: true, ..job(&first, 4) }]);
+    assert_eq!(tokens(&events[0]), answer(&mut qwen(), &first, 4));
+    let second = [&first[..38], &[7, 8, 9]].concat();
+    let events = run(&mut chat, &[job(&second, 4)]);
+    assert_eq!(events[0][0], Event::Started { reused: first.len() - OPENING });
+    assert_eq!(tokens(&events[0]), answer(&mut qwen(), &second, 4));
+}
+
+#[test]
+fn jobs_read_what_they_share_once_and_keep_their_own_caches() {
+    let prompts = [200, 201].map(|last| Vec::from_iter((0..100).chain([last, 5, 6])));
+    let mut server = llama();
+    let events = run(&mut server, &prompts.each_ref().map(|prompt| job(prompt, 2)));
+    assert!(matches!(events[1][0], Event::Started { reused: 100 }), "{events:?}");
+    for (prompt, events) in prompts.iter().zip(events) {
+        assert_eq!(tokens(&events), answer(&mut llama(), prompt, 2));
+        let next = job(&[prompt, &tokens(&events)[..]].concat(), 1);
+        assert_eq!(run(&mut server, &[next])[0][0], Event::Started { reused: prompt.len() + 1 });
+    }
 }
 
 #[test]
