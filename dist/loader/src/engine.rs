@@ -8,8 +8,9 @@ use crate::fleet::{Demand, Fleet};
 use crate::link::Link;
 use crate::model::Model;
 use crate::notice::{Notice, Problem};
-use crate::placement::{Contexts, Placement, Site, Summary};
+use crate::placement::{Placement, Summary};
 use crate::probe::Probe;
+use crate::shapes::Shapes;
 
 /// After this many faults on GPUs in one request, the rest of it is left to the CPU.
 const MAX_GPU_FAULTS: usize = 4;
@@ -26,6 +27,8 @@ pub struct Engine {
     variant: String,
     /// The least that a default context may be.
     needed: usize,
+    /// Present if the sequences and their context follow the jobs.
+    shapes: Option<Shapes>,
 }
 
 /// What one attempt at a request works with.
@@ -33,13 +36,20 @@ pub(crate) struct Attempt<'a> {
     pub link: &'a mut Link,
     pub device: &'a Device,
     pub probe: &'a Probe,
-    pub context: usize,
+    pub summary: &'a Summary,
+    pub shapes: Option<&'a mut Shapes>,
 }
 
 impl Engine {
-    pub(crate) fn open(probe: Probe, fleet: Fleet, model: Model, needed: usize) -> Result<Self> {
+    pub(crate) fn open(
+        probe: Probe,
+        fleet: Fleet,
+        model: Model,
+        needed: usize,
+        shapes: Option<Shapes>,
+    ) -> Result<Self> {
         let (summary, variant) = Default::default();
-        let mut engine = Self { model, probe, fleet, serving: None, summary, variant, needed };
+        let mut engine = Self { model, probe, fleet, serving: None, summary, variant, needed, shapes };
         engine.load()?;
         Ok(engine)
     }
@@ -59,6 +69,11 @@ impl Engine {
         self.summary.context
     }
 
+    /// The most tokens that a [job](Self::answer) can come to have.
+    pub fn longest_context(&self) -> usize {
+        self.shapes.as_ref().map_or(self.context(), Shapes::longest_context)
+    }
+
     pub fn vocabulary(&self) -> usize {
         self.model.outline.vocabulary
     }
@@ -72,25 +87,6 @@ impl Engine {
         // Loading is too slow to be done for a few tokens more.
         self.needed = tokens.max(self.context() + self.context() / 4);
         self.load()
-    }
-
-    /// Loads the model again for this many sequences of this context, unless that would leave more of it off the cards
-    /// than is now. Returns whether it did.
-    pub fn reshape(&mut self, sequences: usize, context: usize) -> Result<bool> {
-        let Some((now, link)) = self.serving.take() else { return Ok(false) };
-        let [sequences, context] = [sequences, context].map(|count| u32::try_from(count).unwrap_or(u32::MAX));
-        let demand = Demand { model: &self.model, contexts: Contexts::exactly(context), sequences, probe: &self.probe };
-        // A worker that fails here is lost, and the next request loads the model as it was.
-        let Ok(then) = self.fleet.disband(&now, link, &self.probe).and_then(|()| self.fleet.rehearse(demand)) else {
-            return Ok(false);
-        };
-        let loss = |placement: &Placement| (placement.helped_steps(), placement.count(Site::Paged) > 0);
-        if then.is_none_or(|then| loss(&then) > loss(&now)) {
-            self.serving = Some((now.clone(), self.fleet.muster(&now)));
-            return Ok(false);
-        }
-        (self.probe.options.sequences, self.probe.options.context) = (sequences as usize, Some(context as usize));
-        self.load().map(|()| true)
     }
 
     /// Runs `request` until it succeeds, on a new placement after each fault. It must go on from where its last
@@ -140,35 +136,40 @@ impl Engine {
             return Err(Failure::Invalid("no variant is left".into()));
         };
         let device = &self.fleet.devices[placement.leader().budget.device];
-        let outcome = request(Attempt { link, device, probe: &self.probe, context: placement.context() });
+        let outcome =
+            request(Attempt { link, device, probe: &self.probe, summary: &self.summary, shapes: self.shapes.as_mut() });
         link.cancel();
         outcome
     }
 
     /// Plans and loads, until that succeeds. Workers that are at hand are used again.
-    fn load(&mut self) -> Result<()> {
+    pub(crate) fn load(&mut self) -> Result<()> {
         if let Some((placement, link)) = self.serving.take() {
             // Workers that fail here are lost, and new ones take their place.
             _ = self.fleet.disband(&placement, link, &self.probe);
         }
-        let demand = Demand::new(&self.model, self.needed, &self.probe)?;
+        let needed = self.shapes.as_ref().map_or(self.needed, Shapes::needed);
+        let demand = Demand::new(&self.model, needed, &self.probe)?;
+        let demand = Demand { sequences: if self.shapes.is_some() { 1 } else { demand.sequences }, ..demand };
         loop {
             self.model.ensure_unchanged()?;
-            let loaded = self.fleet.plan(demand).map(|plan| plan.map(|plan| (self.fleet.load(&plan, demand), plan)));
+            let planned = self.fleet.plan(demand);
             self.model.ensure_unchanged()?;
-            match loaded?? {
-                (Ok(()), placement) => {
-                    self.summary = self.fleet.summarize(&placement, &self.model);
-                    self.variant = self.fleet.devices[placement.leader().budget.device].variant().id.clone();
-                    self.serving = Some((placement.clone(), self.fleet.muster(&placement)));
-                    (self.probe.notify)(Notice::placed(&self.summary));
-                    return Ok(());
-                }
-                (Err(failure), placement) => {
-                    let (index, failure) = failure.blame()?;
-                    self.fleet.penalize(index, &failure, &placement, &self.probe);
-                }
-            }
+            let mut placement = planned??;
+            let shaped = self.shapes.iter_mut().try_for_each(|shapes| {
+                shapes.plan(&mut self.fleet, &placement, demand).map(|shaped| placement = shaped)
+            });
+            let loaded = shaped.and_then(|()| self.fleet.load(&placement, demand));
+            self.model.ensure_unchanged()?;
+            let Err(failure) = loaded else {
+                self.summary = self.fleet.summarize(&placement, &self.model);
+                self.variant = self.fleet.devices[placement.leader().budget.device].variant().id.clone();
+                self.serving = Some((placement.clone(), self.fleet.muster(&placement)));
+                (self.probe.notify)(Notice::placed(&self.summary));
+                return Ok(());
+            };
+            let (index, failure) = failure.blame()?;
+            self.fleet.penalize(index, &failure, &placement, &self.probe);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The host's record of the jobs in flight. It has every token so far, so a new worker can go on with all of them.
 
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 use std::time::Instant;
 
 use crate::engine::Attempt;
@@ -12,6 +13,8 @@ use crate::protocol::{Reply, Request};
 
 /// A part of a prompt may take this many times as long as the slowest step before it. Parts grow at most eightfold.
 const PATIENCE: u32 = 16;
+/// The context that a job is given beyond its text, unless it needs less.
+const ROOM: usize = 1024;
 
 pub struct Flight<'a, C> {
     client: &'a mut C,
@@ -32,14 +35,24 @@ enum Stage {
     Writing,
 }
 
+impl Entry {
+    /// The context that it should have.
+    fn needed(&self) -> usize {
+        let Job { prompt, answer, limit, .. } = &self.job;
+        prompt.len() + (answer.len() + ROOM).min(*limit).saturating_sub(1)
+    }
+}
+
 impl<'a, C: Client> Flight<'a, C> {
     pub fn new(client: &'a mut C, vocabulary: usize) -> Self {
         Self { client, vocabulary, jobs: BTreeMap::new() }
     }
 
-    /// Has a worker that knows none of the jobs go on with them, and with those that come, until none is left.
-    pub fn carry(&mut self, attempt: Attempt) -> Result<(), Failure> {
-        let Attempt { link, device, probe, context, .. } = attempt;
+    /// Has a worker that knows none of the jobs go on with them, and with those that come, until none is left. Or
+    /// takes them back, to be continued once the model has been loaded in another shape.
+    pub fn carry(&mut self, attempt: Attempt) -> Result<ControlFlow<()>, Failure> {
+        let Attempt { link, device, probe, summary, mut shapes } = attempt;
+        self.client.placed(summary);
         let what = format!("an answer from {}", device.name());
         let token = device.short_wait(probe, what.clone(), &NEVER);
         let mut part = device.long_wait(probe, what, &NEVER);
@@ -48,7 +61,13 @@ impl<'a, C: Client> Flight<'a, C> {
 
         let (mut watch, mut since) = (Watch::default(), Instant::now());
         loop {
-            let orders = self.orders(context);
+            let mut orders = self.take_orders();
+            let needs = self.jobs.values().map(|entry| (entry.needed(), entry.stage == Stage::Unsent));
+            if shapes.as_mut().is_some_and(|shapes| shapes.call_for_change(summary, needs)) {
+                orders.extend(self.jobs.keys().copied().map(Order::Cancel));
+                return link.post(Request::Orders(orders), &token).map(ControlFlow::Continue);
+            }
+            self.start_unsent(summary.context, &mut orders);
             let grammar = self.jobs.values().find_map(|entry| entry.job.grammar.as_ref());
             if let Some(grammar) = grammar.filter(|_| !link.can_spell) {
                 link.post(Request::Spellings((*grammar.spellings).clone()), &token)?;
@@ -58,7 +77,7 @@ impl<'a, C: Client> Flight<'a, C> {
                 link.post(Request::Orders(orders), &token)?;
             }
             if self.jobs.is_empty() {
-                return Ok(());
+                return Ok(ControlFlow::Break(()));
             }
 
             let is_reading = self.jobs.values().any(|entry| entry.stage == Stage::Reading);
@@ -72,8 +91,8 @@ impl<'a, C: Client> Flight<'a, C> {
         }
     }
 
-    /// Takes the client's orders, and returns those that the worker has yet to get.
-    fn orders(&mut self, context: usize) -> Vec<Order> {
+    /// Takes the client's orders, and returns the cancellations among them.
+    fn take_orders(&mut self) -> Vec<Order> {
         let mut orders = Vec::new();
         while let Some(order) = self.client.order() {
             match order {
@@ -84,6 +103,10 @@ impl<'a, C: Client> Flight<'a, C> {
                 Order::Cancel(id) => orders.extend(self.jobs.remove(&id).map(|_| order)),
             }
         }
+        orders
+    }
+
+    fn start_unsent(&mut self, context: usize, orders: &mut Vec<Order>) {
         self.jobs.retain(|&id, Entry { job, stage }| {
             if *stage != Stage::Unsent {
                 return true;
@@ -98,7 +121,6 @@ impl<'a, C: Client> Flight<'a, C> {
             orders.push(Order::Start(id, Box::new(Job { limit, ..job.clone() })));
             true
         });
-        orders
     }
 
     fn record(&mut self, id: JobId, event: Event) {

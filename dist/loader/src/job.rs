@@ -7,6 +7,8 @@ use anyhow::{Result, ensure};
 use kiln_sampling::{Odds, Sampling, Spellings};
 use serde::{Deserialize, Serialize};
 
+use crate::placement::Summary;
+
 /// Whoever gives an [`Engine`](crate::Engine) its jobs.
 pub trait Client {
     /// The next order, if one is waiting. The engine asks after each step, and at least 20 times a second.
@@ -14,6 +16,9 @@ pub trait Client {
 
     /// Events may still come for a job whose cancellation has yet to be asked for.
     fn hear(&mut self, job: JobId, event: Event);
+
+    /// Tells where the model is, before any work and after each move.
+    fn placed(&mut self, _: &Summary) {}
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -33,6 +33,7 @@ mod requests;
 mod select;
 mod self_test;
 mod settings;
+mod shapes;
 mod worker;
 
 pub use device::Rejection;

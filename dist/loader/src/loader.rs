@@ -14,6 +14,7 @@ use crate::probe::Probe;
 use crate::report::Report;
 use crate::self_test::Case;
 use crate::settings::{self, Settings};
+use crate::shapes::Shapes;
 use crate::worker;
 
 /// How to load a model.
@@ -77,10 +78,21 @@ impl Loader {
     /// Picks variants, tests them and loads a GGUF file. A default context holds at least `needed` tokens, if the model
     /// was trained on that many.
     pub fn open(self, model: &Path, needed: usize) -> Result<Engine> {
+        self.open_with(model, needed, None)
+    }
+
+    /// As [`open`](Self::open), for jobs that come and go. The options' sequences and context are then limits, within
+    /// which [`Engine::answer`] shapes the caches to fit the jobs and the memory.
+    pub fn open_for_many(self, model: &Path) -> Result<Engine> {
+        let shapes = Shapes::new(self.probe.options.sequences);
+        self.open_with(model, 0, Some(shapes))
+    }
+
+    fn open_with(self, model: &Path, needed: usize, shapes: Option<Shapes>) -> Result<Engine> {
         let model = Model::read(model)?;
         let probe = Probe { cases: model.cases.clone(), ..self.probe };
         let fleet = Fleet::new(self.search.finish(&probe)?.gpus, &probe);
-        Engine::open(probe, fleet, model, needed)
+        Engine::open(probe, fleet, model, needed, shapes)
     }
 
     /// Chooses for all devices side by side. The self-test runs even where a pass is remembered.

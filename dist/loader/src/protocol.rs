@@ -141,6 +141,8 @@ pub enum Role {
 /// Tokens on their way through the parts of a model.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Leg {
+    /// To be made first: the two sequences and the length of each.
+    pub forks: Vec<[u32; 3]>,
     pub tokens: Vec<u32>,
     /// The sequence, position and length of each.
     pub spans: Vec<[u32; 3]>,

@@ -57,7 +57,10 @@ impl Engine {
     /// same token, on the next variant. An error ends them all.
     pub fn answer(&mut self, client: &mut impl Client) -> Result<()> {
         let mut flight = Flight::new(client, self.vocabulary());
-        self.persist(|attempt| flight.carry(attempt))
+        while self.persist(|attempt| flight.carry(attempt))?.is_continue() {
+            self.load()?;
+        }
+        Ok(())
     }
 
     /// Passes each token of one [answer](Self::answer) to `token`.
@@ -107,7 +110,9 @@ impl Engine {
             };
             let jobs = (0..sequences).map(job).collect();
             let mut watch = Stopwatch { jobs, start: Instant::now(), tokens: Vec::new(), refusal: None };
-            self.attempt(|attempt| Flight::new(&mut watch, vocabulary).carry(attempt))?;
+            self.attempt(|attempt| {
+                Flight::new(&mut watch, vocabulary).carry(Attempt { shapes: None, ..attempt }).map(drop)
+            })?;
             if let Some(refusal) = watch.refusal { bail!(refusal) } else { Ok(watch) }
         };
         let rate = |tokens: usize, from: Instant, to: Instant| (tokens * sequences) as f64 / (to - from).as_secs_f64();

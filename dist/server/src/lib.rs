@@ -36,7 +36,7 @@ pub use duration::parse_duration;
 use error::Error;
 pub use guard::Access;
 use metrics::Metrics;
-use models::Models;
+use models::{Models, Resident};
 
 /// Threads that read requests and build their prompts. More would only take cores from the models.
 const PREPARING_THREADS: usize = 4;
@@ -146,7 +146,8 @@ impl Server {
 
 /// It needs no key, so it names no model.
 async fn health(State(server): Shared) -> Response {
-    let variants: Vec<_> = server.models.loaded().into_iter().map(|model| model.place.variant).collect();
+    let loaded = server.models.loaded();
+    let variants: Vec<_> = loaded.iter().map(Resident::variant).collect();
     body::json(serde_json::json!({"status": "ok", "variant": variants.first(), "variants": variants}))
 }
 

@@ -10,8 +10,10 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
+use kiln_loader::Summary;
 
 use crate::Shared;
+use crate::models::Resident;
 
 /// In seconds.
 const BUCKETS: [f64; 10] = [0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, f64::INFINITY];
@@ -76,11 +78,14 @@ pub async fn report(State(server): Shared) -> impl IntoResponse {
         .map(|((route, status), count)| (labels([("route", &route), ("status", &status.to_string())]), count as f64));
     family("requests_total", "counter", "Responses that have begun", requests.collect());
 
-    let models = server.models.loaded().into_iter().map(|resident| {
-        let (model, place) = (&resident.model, &resident.place);
-        (labels([("model", &model.name), ("variant", &place.variant), ("device", &place.device)]), place.context as f64)
-    });
-    family("model_context_tokens", "gauge", "The context of each loaded model", models.collect());
+    let loaded = server.models.loaded();
+    let of_models = |value: fn(&Summary) -> usize| {
+        let sample =
+            |it: &Resident| (labels([("model", &it.model.name), ("variant", it.variant())]), value(&it.place) as f64);
+        loaded.iter().map(sample).collect()
+    };
+    family("model_slots", "gauge", "The answers that each loaded model has room for", of_models(|it| it.sequences));
+    family("model_context_tokens", "gauge", "The context of each of those", of_models(|it| it.context));
 
     let (counts, sum) = *metrics.first_tokens.lock().unwrap();
     let bucket = |bound: f64| format!("_bucket{}", labels([("le", &bound.to_string().replace("inf", "+Inf"))]));

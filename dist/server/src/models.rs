@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
 
+use kiln_loader::{Duty, Summary};
 use kiln_store::Local;
 
 use crate::Server;
 use crate::error::{Result, aside};
-use crate::runner::{Place, Runner};
+use crate::runner::Runner;
 
 const SWEEP_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -22,6 +23,8 @@ struct Table {
     entries: Vec<Entry>,
     /// The threads of models that take no more requests, but may still be at work.
     leaving: Vec<JoinHandle<()>>,
+    /// The most memory that a model has found on the first device.
+    capacity: u64,
 }
 
 struct Entry {
@@ -44,7 +47,7 @@ pub struct Lease {
 /// A loaded model, as reports show it.
 pub struct Resident {
     pub model: Local,
-    pub place: Place,
+    pub place: Summary,
     /// How long it will stay if it is left idle.
     pub remaining: Duration,
 }
@@ -68,7 +71,7 @@ impl Server {
         if let Some(entry) = table.entries.iter_mut().find(|entry| entry.runner.model.path == model.path) {
             return Ok(lease(entry));
         }
-        table.make_room(self.settings.max_models);
+        table.make_room(model.bytes, self.settings.max_models);
         let modified = modified(&model);
         let (runner, thread) = Runner::start(self, model, std::mem::take(&mut table.leaving))?;
         let (runner, last_used, keep_alive) = (Arc::new(runner), Instant::now(), self.settings.keep_alive);
@@ -93,6 +96,13 @@ impl Server {
             tokio::time::sleep(SWEEP_INTERVAL).await;
             drop(self.models.swept());
         }
+    }
+}
+
+impl Resident {
+    /// Of its first device.
+    pub fn variant(&self) -> &str {
+        &self.place.devices[0].variant
     }
 }
 
@@ -130,14 +140,29 @@ impl Table {
     }
 
     /// Idle models go first, and of those the one that has been idle longest.
-    fn make_room(&mut self, max_models: usize) {
+    fn make_room(&mut self, bytes: u64, max_models: usize) {
         self.entries.sort_by_key(|entry| (entry.leases > 0, entry.last_used));
-        let excess = (self.entries.len() + 1).saturating_sub(max_models);
-        self.leaving.extend(self.entries.drain(..excess).map(|entry| entry.thread));
+        let places = self.entries.iter().filter_map(|entry| entry.runner.place());
+        self.capacity = places.map(|place| place.devices[0].budget_bytes).fold(self.capacity, u64::max);
+        // Caches and scratch come on top of a model's file.
+        let fits =
+            |staying: &[Entry]| staying.iter().map(Entry::bytes).sum::<u64>() + bytes + bytes / 4 <= self.capacity;
+        let mut stays = (0..self.entries.len()).map(|first| &self.entries[first..]);
+        let staying = stays.find(|staying| staying.len() < max_models && fits(staying)).map_or(0, <[_]>::len);
+        self.leaving.extend(self.entries.drain(..self.entries.len() - staying).map(|entry| entry.thread));
     }
 }
 
+/// All that a model takes on one device.
+pub fn bytes_on(duty: &Duty) -> u64 {
+    duty.weight_bytes + duty.cache_bytes + duty.scratch_bytes
+}
+
 impl Entry {
+    fn bytes(&self) -> u64 {
+        self.runner.place().map_or(self.runner.model.bytes, |place| place.devices.iter().map(bytes_on).sum())
+    }
+
     fn remaining(&self) -> Duration {
         self.keep_alive.saturating_sub(if self.leases == 0 { self.last_used.elapsed() } else { Duration::ZERO })
     }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::thread::{self, JoinHandle};
 
 use kiln_gguf::Gguf;
-use kiln_loader::{Client, Duty, Engine, Event, Job, JobId, Loader, Notice, Order, Summary};
+use kiln_loader::{Client, Engine, Event, Job, JobId, Loader, Notice, Order, Summary};
 use kiln_sampling::Spellings;
 use kiln_store::Local;
 use kiln_text::{Prompter, Tokenizer};
@@ -21,7 +21,7 @@ pub struct Runner {
     pub model: Local,
     orders: mpsc::Sender<(Order, Option<Listener>)>,
     loaded: watch::Receiver<Option<Result<Arc<Loaded>>>>,
-    place: Arc<Mutex<Option<Place>>>,
+    place: Arc<Mutex<Option<Summary>>>,
 }
 
 /// What requests need of a model.
@@ -30,14 +30,6 @@ pub struct Loaded {
     /// The most tokens that its context can come to hold.
     pub longest_context: usize,
     spellings: OnceLock<Arc<Spellings>>,
-}
-
-/// Where a model runs at present.
-#[derive(Clone)]
-pub struct Place {
-    pub variant: String,
-    pub device: String,
-    pub context: usize,
 }
 
 /// Takes the events of one job, each with this number. A client that reads slowly holds up no engine.
@@ -51,12 +43,14 @@ impl Runner {
         let (server, place) = (Arc::clone(server), Arc::clone(&runner.place));
         let run = move || {
             leaving.into_iter().for_each(|thread| _ = thread.join());
-            let (mut engine, loaded) = match load(&server, &model, place) {
+            let (mut engine, loaded) = match load(&server, &model) {
                 Ok(loaded) => loaded,
                 Err(error) => return drop(publish.send(Some(Err(Error::internal(error))))),
             };
+            let mut desk = Desk { server: &server, place, inbox, first: None, listeners: HashMap::new() };
+            desk.placed(engine.placement());
             _ = publish.send(Some(Ok(Arc::new(loaded))));
-            let outcome = Desk { server: &server, inbox, first: None, listeners: HashMap::new() }.serve(&mut engine);
+            let outcome = desk.serve(&mut engine);
             drop((publish, engine));
             let why = outcome.err().map(|error| format!(" after an error: {error}")).unwrap_or_default();
             (server.settings.note)(&format_args!("unloaded {}{why}", model.name));
@@ -74,7 +68,8 @@ impl Runner {
         self.loaded.has_changed().is_err()
     }
 
-    pub fn place(&self) -> Option<Place> {
+    /// Where the model is, once it has loaded.
+    pub fn place(&self) -> Option<Summary> {
         self.place.lock().unwrap().clone()
     }
 
@@ -99,34 +94,27 @@ impl Loaded {
     }
 }
 
-fn load(server: &Arc<Server>, model: &Local, place: Arc<Mutex<Option<Place>>>) -> anyhow::Result<(Engine, Loaded)> {
+fn load(server: &Arc<Server>, model: &Local) -> anyhow::Result<(Engine, Loaded)> {
     let (shared, name) = (Arc::clone(server), model.name.clone());
     let notify = move |notice: Notice| {
         (shared.settings.note)(&format_args!("{name}: {notice}"));
         match notice {
-            Notice::Picked { variant, device, context, .. } => {
-                shared.metrics.loads.fetch_add(1, Relaxed);
-                *place.lock().unwrap() = Some(Place { variant, device, context });
-            }
-            Notice::Split(Summary { mut devices, context, .. }) => {
-                shared.metrics.loads.fetch_add(1, Relaxed);
-                let Duty { variant, device, .. } = devices.swap_remove(0);
-                *place.lock().unwrap() = Some(Place { variant, device, context });
-            }
+            Notice::Picked { .. } | Notice::Split(_) => _ = shared.metrics.loads.fetch_add(1, Relaxed),
             Notice::Problem(_) => _ = shared.metrics.problems.fetch_add(1, Relaxed),
             _ => {}
         }
     };
     let loader = Loader::start(&server.settings.install, server.settings.engine.clone(), notify)?;
     let prompter = Prompter::new(Tokenizer::new(&Gguf::open(&model.path)?)?)?;
-    let engine = loader.open(&model.path, 0)?;
-    let loaded = Loaded { prompter, longest_context: engine.context(), spellings: OnceLock::new() };
+    let engine = loader.open_for_many(&model.path)?;
+    let loaded = Loaded { prompter, longest_context: engine.longest_context(), spellings: OnceLock::new() };
     Ok((engine, loaded))
 }
 
 /// The engine's client.
 struct Desk<'a> {
     server: &'a Server,
+    place: Arc<Mutex<Option<Summary>>>,
     inbox: mpsc::Receiver<(Order, Option<Listener>)>,
     /// The order that ended a wait.
     first: Option<(Order, Option<Listener>)>,
@@ -164,6 +152,10 @@ impl Client for Desk<'_> {
             Order::Cancel(id) => _ = self.dismiss(id),
         }
         Some(order)
+    }
+
+    fn placed(&mut self, summary: &Summary) {
+        *self.place.lock().unwrap() = Some(summary.clone());
     }
 
     fn hear(&mut self, id: JobId, event: Event) {

@@ -4,7 +4,9 @@ use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::raw::{self, Sink};
-use crate::{ABI_VERSION, Batch, Error, ErrorKind, Footprint, Fork, Gpu, Options, Output, Result, Share, Source, Stage};
+use crate::{
+    ABI_VERSION, Batch, Error, ErrorKind, Footprint, Fork, Gpu, Options, Output, Result, Share, Source, Stage,
+};
 
 pub use crate::raw::Table;
 

@@ -184,7 +184,14 @@ impl Worker {
         } else {
             let (part, host) = (Part::new(load, own, helper)?, host.clone());
             let (width, chunk_tokens) = (outline.width, load.assignment.chunk_tokens as usize);
-            let split = Split { part, peers, relay: move |peer, leg| host.relay(peer, leg), width, chunk_tokens };
+            let split = Split {
+                part,
+                peers,
+                relay: move |peer, leg| host.relay(peer, leg),
+                width,
+                chunk_tokens,
+                forks: Vec::new(),
+            };
             Box::new(load.with_options(None, |options| split.into_engine(outline, options)))
         };
         self.scheduler = Some(Scheduler::new(backend, load.assignment.sequences as usize, outline.rewind, on_gpu));

@@ -1,6 +1,6 @@
 //! A model in parts, as one back end. Only the residual stream crosses a cut: each cache stays with its step.
 
-use kiln_abi::{Backend, Batch, ErrorKind, KernelUse, Options, Output, Share, Span, Stage, Variant};
+use kiln_abi::{Backend, Batch, ErrorKind, Fork, KernelUse, Options, Output, Share, Span, Stage, Variant};
 use kiln_model::{Capacity, Chunk, Engine, Executor, Outline, Rows};
 
 use crate::failure::Failure;
@@ -25,6 +25,8 @@ pub struct Split<R> {
     pub width: usize,
     /// So that a window's ring, which one leg fills, still has all that the next leg reads.
     pub chunk_tokens: usize,
+    /// Those that the peers have yet to make, which go with their next leg.
+    pub forks: Vec<[u32; 3]>,
 }
 
 impl Part {
@@ -43,11 +45,17 @@ impl Part {
 
     /// For a part that is not the last. It checks its result, so that a fault is laid at the right card.
     pub fn advance(&mut self, leg: Leg) -> Result<Vec<f32>, Failure> {
-        let Leg { tokens, spans, stream: Floats(mut stream) } = leg;
+        let Leg { forks, tokens, spans, stream: Floats(mut stream) } = leg;
+        forks.into_iter().try_for_each(|[from, to, length]| self.fork(Fork { from, to, length }))?;
         let span = |[sequence, position, length]: [u32; 3]| Span { sequence, position, length, outputs: 0 };
         let spans: Vec<_> = spans.into_iter().map(span).collect();
         self.run(&Batch { tokens: &tokens, spans: &spans, top: 0 }, &mut stream, |_| {})?;
         if stream.iter().all(|value| value.is_finite()) { Ok(stream) } else { Err(Failure::NotANumber) }
+    }
+
+    fn fork(&mut self, fork: Fork) -> kiln_abi::Result<()> {
+        self.helper.iter_mut().try_for_each(|(helper, _)| helper.fork(fork))?;
+        self.own.fork(fork)
     }
 
     fn run(&mut self, batch: &Batch, stream: &mut [f32], mut rows: impl FnMut(Output)) -> kiln_abi::Result<()> {
@@ -82,12 +90,21 @@ impl<R: FnMut(usize, Leg) -> anyhow::Result<Vec<f32>>> Executor for Split<R> {
 
     fn run(&mut self, Chunk { tokens, spans, .. }: &Chunk, rows: &mut Rows) -> anyhow::Result<()> {
         let mut stream = vec![0.0; tokens.len() * self.width];
+        let forks = std::mem::take(&mut self.forks);
         for peer in 0..self.peers {
             let spans = spans.iter().map(|span| [span.sequence, span.position, span.length]).collect();
-            stream = (self.relay)(peer, Leg { tokens: tokens.clone(), spans, stream: Floats(stream) })?;
+            stream = (self.relay)(
+                peer,
+                Leg { forks: forks.clone(), tokens: tokens.clone(), spans, stream: Floats(stream) },
+            )?;
         }
         let batch = Batch { tokens, spans, top: rows.top() as u32 };
         Ok(self.part.run(&batch, &mut stream, |output| rows.extend(output))?)
+    }
+
+    fn fork(&mut self, fork: Fork) -> anyhow::Result<()> {
+        self.forks.push([fork.from, fork.to, fork.length]);
+        Ok(self.part.fork(fork)?)
     }
 
     fn kernels(&self) -> Vec<KernelUse> {
@@ -130,7 +147,8 @@ mod tests {
                     Part::new(&load, load.with_options(None, |own| cpu.open(own)).unwrap(), Some((cpu, 4))).unwrap()
                 });
                 let relay = |_, leg| Ok(first.advance(leg)?);
-                let split = Split { part: last, peers: 1, relay, width: plan.width, chunk_tokens: 4 };
+                let split =
+                    Split { part: last, peers: 1, relay, width: plan.width, chunk_tokens: 4, forks: Vec::new() };
                 let mut engine = split.into_engine(plan.outline(), &options);
                 let verdict = case.run(&mut engine, &options).unwrap();
                 assert!(verdict.passed(), "{} cut at {cut}: {verdict:?}", plan.family);

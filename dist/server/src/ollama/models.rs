@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::timestamp;
 use crate::error::{Error, Result, aside};
-use crate::models::Resident;
+use crate::models::{Resident, bytes_on};
 use crate::{Shared, body};
 
 /// Stands for never, in a date that clients can read.
@@ -24,12 +24,15 @@ pub async fn tags(State(server): Shared) -> Result<Response> {
 }
 
 pub async fn ps(State(server): Shared) -> Result<Response> {
-    let describe = |Resident { model, place, remaining }: Resident| {
-        let mut summary = summary(&model).ok()?;
-        summary["expires_at"] = timestamp(SystemTime::now() + remaining.min(CENTURY)).into();
-        summary["size_vram"] = if place.variant.starts_with("cpu/") { 0 } else { model.bytes }.into();
+    let describe = |resident: Resident| {
+        let (mut summary, place) = (summary(&resident.model).ok()?, &resident.place);
+        let on_gpus = place.devices.iter().filter(|duty| !duty.variant.starts_with("cpu/"));
+        summary["size"] = place.devices.iter().map(|duty| bytes_on(duty) + duty.pinned_bytes).sum::<u64>().into();
+        summary["size_vram"] = on_gpus.map(bytes_on).sum::<u64>().into();
+        summary["expires_at"] = timestamp(SystemTime::now() + resident.remaining.min(CENTURY)).into();
         summary["context_length"] = place.context.into();
-        summary["variant"] = place.variant.into();
+        summary["slots"] = place.sequences.into();
+        summary["variant"] = resident.variant().into();
         Some(summary)
     };
     let loaded = server.models.loaded();

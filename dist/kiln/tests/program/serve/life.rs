@@ -84,6 +84,22 @@ fn answers_in_flight_lose_nothing_with_their_worker() {
 }
 
 #[test]
+fn the_caches_take_the_shape_that_requests_call_for() {
+    let install = Install::new();
+    // A quarter of this holds 32,768 tokens of the model.
+    let server = serve(&install, "--ctx 16384 --cpu-memory 64MiB");
+    let shape = || ["context_length", "slots"].map(|key| get(&server, "/api/ps")["models"][0][key].as_u64().unwrap());
+    assert_eq!(shape(), [16_384, 2]);
+    let crowd = post(&server, COMPLETE, request(json!({"prompt": "a", "n": 8, "ignore_eos": true})));
+    assert_eq!((&crowd["usage"]["completion_tokens"], shape()), (&(8 * 16).into(), [1024, 32]));
+
+    // The answer outgrows the context that it starts in.
+    let body = request(json!({"prompt": [1], "max_tokens": 1100, "ignore_eos": true, "logit_bias": {"260": 100}}));
+    assert_eq!(post(&server, COMPLETE, body)["choices"][0]["text"], " w1".repeat(1100));
+    assert_eq!((shape(), server.metric("model_loads_total").unwrap()), ([16_384, 2], 3));
+}
+
+#[test]
 fn models_load_on_demand_make_room_and_unload_when_idle() {
     let install = Install::new();
     let weights = Recipe::new(Family::Qwen2, Format::F32).generate();

@@ -124,14 +124,20 @@ impl<B: Backend> Scheduler<B> {
         let (text, cached) = (answer.reusable(), self.slots.reusable(answer.reusable()));
         self.running.iter().any(|(slot, other)| {
             let shared = slots::shared(text, &other.text);
-            let ready_at = if self.needs_bookmarks { self.bookmark(other).filter(|&at| at <= shared) } else { Some(shared) };
+            let ready_at =
+                if self.needs_bookmarks { self.bookmark(other).filter(|&at| at <= shared) } else { Some(shared) };
             ready_at.is_some_and(|at| at >= WORTH_WAITING && at > cached.max(self.slots.held(*slot)))
         })
     }
 
     /// Where a copy of a job's slot is kept. Templates drop old reasoning, so the next turn branches off after there.
     fn bookmark(&self, answer: &Answer) -> Option<usize> {
-        answer.job.prompt.len().checked_sub(OPENING).filter(|&at| at > 0 && self.needs_bookmarks && answer.job.may_go_on)
+        answer
+            .job
+            .prompt
+            .len()
+            .checked_sub(OPENING)
+            .filter(|&at| at > 0 && self.needs_bookmarks && answer.job.may_go_on)
     }
 
     fn pass(&mut self, events: &mut Events) -> Result<(), Failure> {
