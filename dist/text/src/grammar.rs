@@ -133,7 +133,10 @@ impl Lark<'_> {
             return format!("{} {}", self.json(schema.into(), function.strict == Some(true)), self.markup(syntax.end));
         }
         let (quote, end) = (self.markup(syntax.quote), [syntax.quote, syntax.end].concat());
-        let Some(texts) = schema["enum"].as_array() else { return format!("{quote} {}", self.until(&end)) };
+        let Some(texts) = schema["enum"].as_array() else {
+            // A reader ends the text at the marker, whatever white space is around it.
+            return format!("{quote} {} {}", self.until(end.trim()), self.markup(&end[end.trim_end().len()..]));
+        };
         let texts: Vec<_> = texts.iter().filter_map(Value::as_str).map(quoted).collect();
         format!("{quote} ({}) {}", texts.join(" | "), self.markup(&end))
     }
