@@ -43,7 +43,7 @@ class OpenAi(unittest.TestCase):
     def test_a_next_turn_pays_only_for_its_new_text(self) -> None:
         first = self.chat.create(messages=QUESTION, **GREEDY)
         self.chat.create(messages=DESCRIBE, **GREEDY | {"max_tokens": 2})
-        messages = [*QUESTION, first.choices[0].message, {"role": "user", "content": "And of Italy?"}]
+        messages: Any = [*QUESTION, first.choices[0].message, {"role": "user", "content": "And of Italy?"}]
         second = self.chat.create(messages=messages, **GREEDY)
         self.assertIn("Rome", second.choices[0].message.content)
         self.assertGreaterEqual(second.usage.prompt_tokens_details.cached_tokens, first.usage.total_tokens)

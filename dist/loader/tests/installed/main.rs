@@ -8,6 +8,7 @@ mod faults;
 mod libraries;
 mod machines;
 mod processes;
+mod serving;
 mod split;
 mod targets;
 mod world;

@@ -137,13 +137,17 @@ impl World {
         self
     }
 
-    pub fn start(&self, arguments: &str) -> Running {
+    pub fn command(&self, arguments: &str) -> Command {
         let mut words = self.launcher.iter().map(OsString::from).chain([self.program.clone().into()]);
-        let (output, input) = UnixStream::pair().unwrap();
-        let input = OwnedFd::from(input);
         let mut command = Command::new(words.next().unwrap());
         command.args(words).args(arguments.split(' ')).env_clear().env("PATH", env::var_os("PATH").unwrap());
         command.envs(self.variables.clone()).current_dir(self.folder.path()).process_group(0);
+        command
+    }
+
+    pub fn start(&self, arguments: &str) -> Running {
+        let (output, input) = UnixStream::pair().unwrap();
+        let (input, mut command) = (OwnedFd::from(input), self.command(arguments));
         command.stdin(Stdio::null()).stdout(input.try_clone().unwrap()).stderr(input);
         Running { process: command.spawn().unwrap(), output, seen: Vec::new() }
     }

@@ -14,7 +14,7 @@ use crate::failure::Failure;
 use crate::job::{Event, JobId, Order};
 
 /// The most prompt tokens in a step, until one has shown the host how fast the device is.
-const FIRST_PART: usize = 512;
+const FIRST_PART: usize = 128;
 /// A GPU records a graph for each count of candidates, so these are all that it is asked for.
 const TOPS: [u32; 4] = [1, 40, 104, MAX_TOP];
 /// A job waits for a prompt that is being read, if they begin with this many of the same tokens.
