@@ -100,6 +100,7 @@ impl Engine {
                 self.needed = self.context();
                 if self.load().is_err() {
                     self.needed = 0;
+                    self.shapes.iter_mut().for_each(Shapes::forget_need);
                     self.load()?;
                 }
             }

@@ -58,7 +58,8 @@ impl Engine {
     pub fn answer(&mut self, client: &mut impl Client) -> Result<()> {
         let mut flight = Flight::new(client, self.vocabulary());
         while self.persist(|attempt| flight.carry(attempt))?.is_continue() {
-            self.load()?;
+            // If this fails, the next round tries again, with less if need be.
+            _ = self.load();
         }
         Ok(())
     }

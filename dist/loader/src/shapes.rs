@@ -48,6 +48,10 @@ impl Shapes {
         self.needed.0
     }
 
+    pub fn forget_need(&mut self) {
+        self.needed.0 = 0;
+    }
+
     /// Learns which shapes fit where the plan for a `single` sequence does, and plans the best for the jobs at hand.
     pub fn plan(&mut self, fleet: &mut Fleet, single: &Placement, demand: Demand) -> Result<Placement, Failure> {
         let (model, asked) = (demand.model, demand.probe.options.context);
@@ -134,7 +138,9 @@ mod tests {
         shapes.home = shapes.usual_context(32_768);
         let mut now = shapes.best();
         let mut after = |jobs, needed, is_later: bool| {
-            shapes.needed.0 *= usize::from(!is_later);
+            if is_later {
+                shapes.forget_need();
+            }
             let summary = Summary { context: now.context, sequences: now.sequences, devices: Vec::new() };
             if shapes.call_for_change(&summary, std::iter::repeat_n((needed, true), jobs)) {
                 now = shapes.best();
