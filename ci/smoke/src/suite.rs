@@ -21,8 +21,11 @@ pub fn suite(on_gpu: bool) -> Vec<(String, Case)> {
     for (group, cases) in [("block", block_cases()), ("shape", shape_cases()), ("extreme", extreme_cases())] {
         all.extend(cases.into_iter().map(|(name, case)| (format!("{group}/{name}"), case)));
     }
-    all.extend(paged_cases().into_iter().filter(|_| on_gpu).map(|(name, case)| (format!("paged/{name}"), case)));
-    all.extend(on_gpu.then(|| ("extreme/weights-past-4-GiB".into(), far_weights_case())));
+    if on_gpu {
+        all.extend(Format::ALL.iter().map(|&format| (format!("format/256-{format}"), largest_block_case(format))));
+        all.extend(paged_cases().map(|(name, case)| (format!("paged/{name}"), case)));
+        all.push(("extreme/weights-past-4-GiB".into(), far_weights_case()));
+    }
     all
 }
 
@@ -47,6 +50,14 @@ fn format_case(format: Format) -> Case {
     let recipe = Recipe { layers: 1, experts: 2, experts_used: 1, lone_expert: true, ..stored_as(format, sizes) };
     let batches = vec![vec![66, 64], vec![60, 5], vec![64], vec![17], vec![16], vec![2], vec![1]];
     Case { batches, outputs: 64, sequences: 128, ..Case::new(Recipe { vocabulary: 40, ..recipe }) }
+}
+
+/// Hopper's largest block holds more tokens than one pass has rows of logits. But each of its instructions serves
+/// every other token of eight, so half of each eight are compared.
+fn largest_block_case(format: Format) -> Case {
+    let case = format_case(format);
+    let recipe = Recipe { width: format.block_values().max(32), heads: 1, head_size: 16, ..case.recipe.clone() };
+    Case { recipe, batches: vec![vec![8; 32], vec![1]], outputs: 4, ..case }
 }
 
 fn eight_slices(format: Format) -> usize {
