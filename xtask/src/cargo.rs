@@ -102,6 +102,11 @@ fn build(
     toolchain.inspect(|toolchain| toolchain.configure(&mut command));
     command.arg("--target-dir").arg(&workshop.output).args(flags.first().map(|_| "--")).args(flags);
     workshop.jobs.share_with(&mut command);
+    // These describe the builder, and ring would be compiled anew whenever they come or go.
+    let is_ours = |name: &OsString| name == "CARGO_MANIFEST_DIR" || name.as_encoded_bytes().starts_with(b"CARGO_PKG_");
+    for name in std::env::vars_os().map(|(name, _)| name).filter(is_ours) {
+        command.env_remove(name);
+    }
     let mut child = command.stdout(Stdio::piped()).spawn().context("cannot run cargo")?;
 
     let mut path = None;

@@ -101,7 +101,7 @@ impl StandIn {
         if toolchain.target != Target::LinuxAarch64 {
             return Ok(Self { library: simulator.path, identity: simulator.sha256, environment: Vec::new() });
         }
-        // Emulating the simulator itself would take hours, so the host's is reached as ci/emulation/relay.h describes.
+        // An emulated simulator would be too slow, so the host's is reached as ci/emulation/relay.h describes.
         let library = read(&simulator.path)?;
         let exports = object::File::parse(&*library)?.exports()?;
         let relays = exports.iter().map(|export| format!("RELAY({})", String::from_utf8_lossy(export.name())));

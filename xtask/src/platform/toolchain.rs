@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::rust_std;
 use crate::cache;
@@ -38,6 +38,11 @@ impl<'a> Toolchain<'a> {
         let c = Compiler::find(target, false).with_context(|| {
             format!("{target} needs a C compiler: install {package} (Debian, Ubuntu), or name one in {variable}")
         })?;
+        ensure!(
+            !target.is_windows() || !workshop.output.to_string_lossy().contains(' '),
+            "MinGW's dlltool fails in {}, as that path has a space: name another folder in CARGO_TARGET_DIR",
+            workshop.output.display()
+        );
         let glibc = Download::supply(workshop, &format!("glibc-{target}"), channel);
         Ok(Self { workshop, target, c, channel, glibc, rust_std: OnceLock::new() })
     }
@@ -73,7 +78,9 @@ impl<'a> Toolchain<'a> {
     pub fn link_flags(&self) -> Vec<String> {
         let Some((glibc, root)) = self.glibc.as_ref().zip(self.sysroot()) else {
             // The symbols' names, like the time, would differ from build to build. The stack is that of Linux.
-            return ["-s", "-static-libgcc", "-Wl,--no-insert-timestamp,--stack,0x800000"].map(String::from).into();
+            return ["-static-libgcc", "-Wl,--strip-all,--no-insert-timestamp,--stack,0x800000"]
+                .map(String::from)
+                .into();
         };
         let (folder, root) = (glibc.folder.display(), root.display());
         // Without -B, the compiler finds the host's glibc first, whatever the sysroot.

@@ -6,12 +6,12 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::{fails, passes};
+use crate::{XTASK, fails, passes, take_turn};
 
 const SELECTION: &str = "--target linux-x86_64 --target windows-x86_64 --only cpu/x86-64-v3 --only cuda_v13/sm_120";
 
 fn xtask(arguments: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_xtask"));
+    let mut command = Command::new(XTASK);
     command.args(arguments.split_whitespace());
     command
 }
@@ -27,7 +27,7 @@ fn with_edit(path: &Path, edit: impl FnOnce(&[u8]) -> Vec<u8>, check: impl FnOnc
 #[test]
 #[ignore = "needs MinGW and Wine, and builds two variants for two targets"]
 fn shards_give_the_release_of_one_machine_or_none() {
-    let folder = tempfile::tempdir().unwrap();
+    let (_turn, folder) = (take_turn(), tempfile::tempdir().unwrap());
     let path = |name: &str| folder.path().join(name);
     let plan: Value = serde_json::from_str(&passes(&mut xtask(&format!("plan --json {SELECTION}")))).unwrap();
     for job in plan["jobs"].as_array().unwrap() {

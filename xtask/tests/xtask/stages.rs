@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::{XTASK, fails, passes};
+use crate::{XTASK, fails, passes, take_turn};
 
 fn json(path: &Path) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
@@ -15,7 +15,7 @@ fn json(path: &Path) -> Value {
 #[test]
 #[ignore = "needs QEMU, and builds every CPU variant"]
 fn only_what_has_run_is_packaged() {
-    let folder = tempfile::tempdir().unwrap();
+    let (_turn, folder) = (take_turn(), tempfile::tempdir().unwrap());
     let folder = folder.path();
     // The builder takes the emulated processor, an x86-64-v2, for the machine's.
     let old_machine = |stage: &str| {
