@@ -32,7 +32,7 @@ pub struct Toolkit {
     /// Stands for the compiler in cache keys.
     pub identity: String,
     /// Of a pinned toolkit.
-    download: Option<Download>,
+    download: Option<Box<Download>>,
 }
 
 impl Toolkit {
@@ -55,7 +55,7 @@ impl Toolkit {
             architectures: pin.targets.clone(),
             root: download.folder.clone(),
             identity: key(&pin.packages),
-            download: Some(download),
+            download: Some(download.into()),
         }
     }
 
