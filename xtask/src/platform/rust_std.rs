@@ -34,7 +34,9 @@ pub fn provide(toolchain: &Toolchain) -> Result<Option<PathBuf>> {
             "{cargo} build --release --locked --package sysroot --features panic-unwind --target {triple}
                 --target-dir {output}"
         );
-        build.env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", "-Zforce-unstable-if-unmarked");
+        // Link-time optimisation needs the bitcode.
+        let flags = ["-Zforce-unstable-if-unmarked", "-Cembed-bitcode=yes"];
+        build.env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
         workshop.jobs.share_with(&mut build);
         workshop.jobs.one(|| run(&mut build))?;
         let installed = sysroot.join("lib/rustlib").join(triple);
