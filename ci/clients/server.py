@@ -13,12 +13,12 @@ QUESTION: Any = [{"role": "user", "content": "What is the capital of France?"}]
 DESCRIBE: Any = [{"role": "user", "content": "Describe the capital of France in JSON."}]
 
 
-class Country(BaseModel):
+class Country(BaseModel, extra="forbid"):
     name: str = Field(max_length=20)
     continent: Literal["Europe", "Asia"]
 
 
-class City(BaseModel):
+class City(BaseModel, extra="forbid"):
     name: str = Field(max_length=20)
     districts: int = Field(ge=1, le=99)
     country: Country

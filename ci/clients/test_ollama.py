@@ -38,8 +38,10 @@ class Ollama(unittest.TestCase):
     def test_generate_goes_on_from_its_context_and_gives_logprobs(self) -> None:
         first = self.client.generate(MODEL, QUESTION[0]["content"], options=GREEDY, logprobs=True, top_logprobs=2)
         self.assertEqual("".join(token.token for token in first.logprobs or []), first.response)
-        parts = self.client.generate(MODEL, "And of Italy?", context=first.context, options=GREEDY, stream=True)
-        self.assertIn("Rome", "".join(part.response or "" for part in parts))
+        past = list(first.context or [])
+        *_, last = self.client.generate(MODEL, "And of Italy?", context=past, options=GREEDY, stream=True)
+        self.assertEqual(list(last.context or [])[: len(past)], past)
+        self.assertGreater(last.prompt_eval_count or 0, len(past) + 20)
         raw = self.client.generate(MODEL, "1, 2, 3, 4,", raw=True, options=GREEDY | {"stop": [", 7"]})
         self.assertEqual(raw.response, " 5, 6")
 
