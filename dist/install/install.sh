@@ -347,7 +347,7 @@ uninstall_kiln() {
     for file in bin/kiln $manuals; do conceal "$file"; done
     rm -f "$home/current"
     [ ! -d "$home/versions" ] || mv "$home/versions" "$work/"
-    say "Removed Kiln from $prefix. Models were left where they are."
+    say "Removed Kiln from $prefix. Models were left where they are. Stop any kiln that is still running."
 }
 
 {

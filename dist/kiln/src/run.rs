@@ -78,7 +78,10 @@ impl Run {
         let mut finish = reply.generate(&mut engine, &prompt)?;
         // Only a length that was asked for makes the context grow: a model may ramble without end.
         while finish == Finish::Context && rules.limit.is_some() && engine.context() < longest {
-            engine.reserve(engine.context() + 1)?;
+            if let Err(error) = engine.reserve(engine.context() + 1) {
+                reply.close()?;
+                return Err(error);
+            }
             finish = reply.generate(&mut engine, &prompt)?;
         }
         reply.close()?;

@@ -208,7 +208,9 @@ impl Fleet {
         }
         let available = probe.options.cpu_memory.unwrap_or_else(os::available_memory);
         budgets.host_bytes = available.min(self.host_ceiling);
-        budgets.pinned_bytes = if self.may_pin { budgets.host_bytes - budgets.host_bytes / 10 } else { 0 };
+        // Pinned pages cannot swap, whatever the user allows.
+        let resident = budgets.host_bytes.min(os::available_memory());
+        budgets.pinned_bytes = if self.may_pin { resident - resident / 10 } else { 0 };
         self.budgets = budgets;
         Ok(())
     }
@@ -251,7 +253,11 @@ impl Fleet {
             None => "no CPU variant".into(),
         };
         let there: Vec<_> = self.budgets.cards.iter().map(on).chain([host]).collect();
-        Ok(shortfall.explain(&there.join(" and ")))
+        let mut problem = shortfall.explain(&there.join(" and "));
+        if self.budgets.cpu.is_some() {
+            problem.fix += ", or free some memory, or raise --cpu-memory to let it swap";
+        }
+        Ok(problem)
     }
 }
 

@@ -54,7 +54,13 @@ impl<'a, C: Client> Flight<'a, C> {
         let Attempt { link, device, probe, summary, mut shapes } = attempt;
         self.client.placed(summary);
         let what = format!("an answer from {}", device.name());
-        let token = device.short_wait(probe, what.clone(), &NEVER);
+        // Where the CPU has a part of the model, any token may take long.
+        let is_helped = summary.devices.iter().any(|duty| duty.variant.starts_with("cpu/"));
+        let token = if is_helped {
+            Wait { announce: false, ..device.long_wait(probe, what.clone(), &NEVER) }
+        } else {
+            device.short_wait(probe, what.clone(), &NEVER)
+        };
         let mut part = device.long_wait(probe, what, &NEVER);
         let longest_grace = part.grace;
         self.jobs.values_mut().for_each(|entry| entry.stage = Stage::Unsent);

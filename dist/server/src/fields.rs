@@ -31,7 +31,10 @@ impl Fields {
 
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
         let value = self.rest.swap_remove(name).unwrap_or_default();
-        serde_json::from_value(value).map_err(|error| self.error(name, format!("is wrong: {:.200}", error.to_string())))
+        // Some clients write every number as a float.
+        let whole = value.as_f64().filter(|number| value.is_f64() && number.fract() == 0.0 && number.abs() < 9e15);
+        serde_json::from_value(whole.map_or(value, |number| Value::from(number as i64)))
+            .map_err(|error| self.error(name, format!("is wrong: {:.200}", error.to_string())))
     }
 
     pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {

@@ -101,7 +101,12 @@ impl Server {
 
         listener.set_nonblocking(true)?;
         note(&format_args!("listening on http://{}", listener.local_addr()?));
-        let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true));
+        let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| {
+            _ = stream.set_nodelay(true);
+            // A client that has stopped reading would keep its places, and hold up a drain.
+            #[cfg(target_os = "linux")]
+            let _ = socket2::SockRef::from(&*stream).set_tcp_user_timeout(Some(Duration::from_secs(60)));
+        });
         let (close, closed) = oneshot::channel();
         let serving = axum::serve(listener, self.router()).with_graceful_shutdown(async { _ = closed.await });
         let serving = tokio::spawn(serving.into_future());

@@ -14,6 +14,8 @@ use crate::error::{Result, aside};
 use crate::runner::Runner;
 
 const SWEEP_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a name needs no new search of the stores, which may by then have a newer revision.
+const ALIAS_LIFE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Models(Mutex<Table>);
@@ -30,8 +32,9 @@ struct Table {
 struct Entry {
     runner: Arc<Runner>,
     thread: JoinHandle<()>,
-    /// The name that it was last asked for by, which then needs no search of the stores.
+    /// The name that it was last asked for by, and when the stores last gave this model for it.
     alias: String,
+    found: Instant,
     modified: Option<SystemTime>,
     leases: usize,
     last_used: Instant,
@@ -60,15 +63,21 @@ impl Server {
             entry.keep_alive = keep_alive.unwrap_or(entry.keep_alive);
             Lease { server: Arc::clone(self), runner: Arc::clone(&entry.runner) }
         };
-        if let Some(entry) =
-            self.models.swept().entries.iter_mut().find(|entry| entry.alias == name && entry.is_current())
+        if let Some(entry) = self
+            .models
+            .swept()
+            .entries
+            .iter_mut()
+            .find(|entry| entry.alias == name && entry.found.elapsed() < ALIAS_LIFE && entry.is_current())
         {
             return Ok(lease(entry));
         }
         let model = self.find(name).await?;
         let mut table = self.models.swept();
-        table.retire(|entry| !entry.is_current());
+        let is_older = |loaded: &Local| loaded.name == model.name && loaded.digest != model.digest;
+        table.retire(|entry| !entry.is_current() || is_older(&entry.runner.model));
         if let Some(entry) = table.entries.iter_mut().find(|entry| entry.runner.model.path == model.path) {
+            entry.found = Instant::now();
             return Ok(lease(entry));
         }
         table.make_room(model.bytes, self.settings.max_models);
@@ -79,6 +88,7 @@ impl Server {
             runner,
             thread,
             alias: String::new(),
+            found: last_used,
             modified,
             leases: 0,
             last_used,
@@ -128,7 +138,9 @@ impl Models {
 
     fn swept(&self) -> MutexGuard<'_, Table> {
         let mut table = self.0.lock().unwrap();
-        table.retire(|entry| entry.runner.has_failed() || (entry.leases == 0 && entry.remaining().is_zero()));
+        table.retire(|entry| {
+            entry.runner.has_failed() || (entry.leases == 0 && (entry.remaining().is_zero() || !entry.is_current()))
+        });
         table.leaving.retain(|thread| !thread.is_finished());
         table
     }

@@ -75,14 +75,18 @@ pub fn available_memory() -> u64 {
             .find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
     };
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let own =
-        PathBuf::from("/sys/fs/cgroup").join(groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or(""));
     // Cached files count against a group too, but make way.
-    let left = |group: &Path| {
-        Some(number(group.join("memory.max"), "")?.saturating_sub(number(group.join("memory.stat"), "anon ")?))
+    let left = |root: &str, marker: &str, limit: &str, used: &str| {
+        let own = Path::new(root).join(groups.lines().find_map(|line| Some(line.split_once(marker)?.1)).unwrap_or(""));
+        let of = |group: &Path| {
+            Some(number(group.join(limit), "")?.saturating_sub(number(group.join("memory.stat"), used)?))
+        };
+        own.ancestors().filter_map(of).min()
     };
-    let system = number("/proc/meminfo".into(), "MemAvailable:").map_or(u64::MAX, |kib| kib << 10);
-    own.ancestors().filter_map(left).fold(system, u64::min)
+    let system = number("/proc/meminfo".into(), "MemAvailable:").map(|kib| kib << 10);
+    let second = left("/sys/fs/cgroup", "0::/", "memory.max", "anon ");
+    let first = left("/sys/fs/cgroup/memory", ":memory:/", "memory.limit_in_bytes", "total_rss ");
+    [system, second, first].into_iter().flatten().min().unwrap_or(u64::MAX)
 }
 
 /// Starts this program again with `argument`, behind the words of `launcher` if there are any.

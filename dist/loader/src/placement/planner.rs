@@ -70,6 +70,9 @@ impl<'a> Planner<'a> {
     pub fn best(&mut self, contexts: Contexts) -> Found {
         prefer!(self.on_cards(contexts));
         prefer!(self.overflowing(contexts));
+        for context in contexts.all() {
+            prefer!(self.on_cards(Contexts::exactly(context)));
+        }
         self.on_cpu(contexts)
     }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::body::Body;
+use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::response::Response;
 use axum::routing::{get, post};
@@ -46,7 +47,8 @@ async fn models(State(server): Shared) -> Result<Response> {
     Ok(body::json(json!({"object": "list", "data": Value::from_iter(models.iter().map(describe))})))
 }
 
-async fn model(State(server): Shared, Path(name): Path<String>) -> Result<Response> {
+async fn model(State(server): Shared, name: std::result::Result<Path<String>, PathRejection>) -> Result<Response> {
+    let Path(name) = name.map_err(crate::error::Error::invalid)?;
     Ok(body::json(describe(&server.find(&name).await?)))
 }
 
